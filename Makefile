@@ -1,0 +1,25 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/installed
+
+.PHONY: demo test lint clean
+
+demo: $(READY)
+	$(BIN)/deel-style-lip train --out demo --overwrite
+	$(BIN)/deel-style-lip info demo/model.keras
+
+test: $(READY)
+	$(BIN)/pytest -n 2
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(READY): pyproject.toml setup.py $(wildcard kernels/*)
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[all]"
+	touch $@
+
+clean:
+	rm -rf .venv .peers build demo *.egg-info deel_style_lip/*.so

@@ -1,0 +1,95 @@
+"""Times a training step under `fit`, beside deel-lip 1.5.0 and unconstrained Keras.
+
+    python benchmarks/train_step.py --data mnist.npz
+
+deel-lip is installed into `.peers/` on first use. Each library runs in its own process, one at a
+time, with default settings, Adam and multiclass hKR. Two epochs come before the timing, since
+deel-lip is at its fastest before the weights have moved.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+import venv
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from networks import NETWORKS, layers_of
+
+PEER = Path(__file__).resolve().parent.parent / ".peers" / "deel-lip"
+LIBRARIES = ("deel-lip", "deel_style_lip", "keras")
+
+
+def peer_python() -> Path:
+    python, ready = PEER / "bin" / "python", PEER / "installed"
+    if not ready.exists():
+        venv.create(PEER, with_pip=True)
+        packages = ["deel-lip==1.5.0", "tensorflow==2.15.1"]
+        subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
+        ready.touch()
+    return python
+
+
+def milliseconds_per_step(library: str, network: str, data: str, batch_size: int) -> float:
+    import keras
+
+    lip: Any = None
+    if library == "deel-lip":
+        import deel.lip as lip  # type: ignore[no-redef]
+    elif library == "deel_style_lip":
+        import deel_style_lip as lip  # type: ignore[no-redef]
+
+    keras.utils.set_random_seed(0)
+    with np.load(data) as mnist:
+        x = mnist["x_train"].reshape(-1, 28, 28, 1).astype("float32") / 255
+        y = np.eye(10, dtype="float32")[mnist["y_train"]]
+    model = (lip or keras).Sequential(layers_of(network, keras, lip and lip.layers))
+    crossentropy = keras.losses.CategoricalCrossentropy(from_logits=True)
+    model.compile("adam", lip.losses.MulticlassHKR(50.0, 1.0) if lip else crossentropy)
+
+    marks: list[float] = []
+    clock = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: marks.append(time.perf_counter())
+    )
+    model.fit(x, y, batch_size=batch_size, epochs=3, verbose=0, callbacks=[clock])
+    return 1000 * (marks[2] - marks[1]) / -(-len(x) // batch_size)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", required=True, help="MNIST as an .npz with x_train and y_train")
+    parser.add_argument("--networks", nargs="+", choices=NETWORKS, default=NETWORKS[:1])
+    parser.add_argument("--batch-size", type=int, default=256)
+    parser.add_argument("--rounds", type=int, default=3, help="the median over these is printed")
+    parser.add_argument("--worker", choices=LIBRARIES, help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.worker:
+        (network,) = options.networks
+        print(milliseconds_per_step(options.worker, network, options.data, options.batch_size))
+        return
+
+    def run(library: str, network: str) -> float:
+        python = peer_python() if library == "deel-lip" else sys.executable
+        arguments = ["--data", options.data, "--batch-size", str(options.batch_size)]
+        command = [str(python), __file__, "--worker", library, "--networks", network, *arguments]
+        result = subprocess.run(command, capture_output=True, text=True)
+        if result.returncode:
+            raise SystemExit(result.stderr)
+        return json.loads(result.stdout.splitlines()[-1])
+
+    for network in options.networks:
+        rounds = [[run(library, network) for library in LIBRARIES] for _ in range(options.rounds)]
+        peer, ours, plain = map(statistics.median, zip(*rounds, strict=True))
+        print(
+            f"{network}: deel-lip {peer:.1f} ms, deel_style_lip {ours:.1f} ms, Keras {plain:.1f} ms"
+            f" -> {peer / ours:.1f}x faster than deel-lip, {ours / plain:.1f}x the time of Keras",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    main()

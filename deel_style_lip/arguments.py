@@ -1,0 +1,55 @@
+"""Checks of the numbers that users pass, with errors that name the argument."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+
+def positive_number(name: str, value: Any, *, zero: bool = False, infinite: bool = False) -> float:
+    """Returns `value` as a float above 0; the flags also admit 0 and infinity."""
+    if not (
+        isinstance(value, numbers.Real)
+        and (float(value) > 0 or (zero and value == 0))
+        and (infinite or math.isfinite(value))
+    ):
+        kind = "a number" if infinite else "a finite number"
+        limit = "of at least 0" if zero else "above 0"
+        raise ValueError(f"`{name}` must be {kind} {limit}, but received {value!r}.")
+    return float(value)
+
+
+def fraction(name: str, value: Any) -> float:
+    """Returns `value` as a float strictly between 0 and 1."""
+    if positive_number(name, value) >= 1:
+        raise ValueError(f"`{name}` must be below 1, but received {value!r}.")
+    return float(value)
+
+
+def positive_integer(name: str, value: Any) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < 1:
+        raise ValueError(f"`{name}` must be an integer of at least 1, but received {value!r}.")
+    return int(value)
+
+
+def per_axis(name: str, value: int | Sequence[int], rank: int) -> tuple[int, ...]:
+    """Returns one positive integer for each of `rank` spatial axes."""
+    values = np.ravel(value).tolist() * (rank if np.ndim(value) == 0 else 1)
+    if len(values) != rank:
+        raise ValueError(f"`{name}` must be one integer or {rank}, but received {value!r}.")
+    return tuple(positive_integer(name, item) for item in values)
+
+
+def one_of(name: str, value: Any, choices: Sequence[str]) -> str:
+    if not isinstance(value, str) or value.lower() not in choices:
+        raise ValueError(f"`{name}` must be one of {list(choices)}, but received {value!r}.")
+    return value.lower()
+
+
+def image_data_format(value: str | None) -> str:
+    """Returns the layout asked for, or Keras's global one for `None`."""
+    chosen = keras.config.image_data_format() if value is None else value
+    return one_of("data_format", chosen, ("channels_last", "channels_first"))

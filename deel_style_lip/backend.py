@@ -1,0 +1,134 @@
+"""The few things that `keras.ops` leaves to the backend: TensorFlow's way and JAX's."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ParamSpec, TypeVar
+
+import keras
+from keras import ops
+
+Tensor = Any
+Shape = tuple[int | None, ...]
+P = ParamSpec("P")
+T = TypeVar("T")
+
+TENSORFLOW = keras.backend.backend() == "tensorflow"
+if TENSORFLOW:
+    import tensorflow as tf
+elif keras.backend.backend() == "jax":
+    import jax
+else:
+    raise ImportError(
+        "deel_style_lip runs on Keras's tensorflow and jax backends, not on "
+        f"{keras.backend.backend()!r}. Set KERAS_BACKEND=tensorflow."
+    )
+
+
+def without_autograph(function: Callable[P, T]) -> Callable[P, T]:
+    """Keeps `tf.function` from rewriting code that needs no rewriting. Keras's own is exempt."""
+    return tf.autograph.experimental.do_not_convert(function) if TENSORFLOW else function
+
+
+def is_traced(tensor: Tensor) -> bool:
+    """Whether the tensor stands for a value that only a compiled function will know."""
+    return tf.is_symbolic_tensor(tensor) if TENSORFLOW else isinstance(tensor, jax.core.Tracer)
+
+
+def branch(condition: Tensor, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+    """`ops.cond`, except that outside compiled code JAX does not compile both sides anew."""
+    if is_traced(condition):
+        return ops.cond(condition, if_true, if_false)
+    return if_true() if condition else if_false()
+
+
+def loop(condition: Callable[..., Tensor], body: Callable[..., tuple], state: tuple) -> tuple:
+    """`ops.while_loop`, with the same exception as `branch`."""
+    if any(map(is_traced, state)):
+        return tuple(ops.while_loop(condition, body, state))
+    while condition(*state):
+        state = body(*state)
+    return state
+
+
+def dtype_of(tensor: Tensor) -> str:
+    return keras.backend.standardize_dtype(tensor.dtype)
+
+
+def at_least_float32(dtype: str) -> str:
+    """The type in which constraints and certificates are computed."""
+    return "float64" if dtype == "float64" else "float32"
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """A backend tensor of float32, or of float64 if it was that already."""
+    tensor = ops.convert_to_tensor(tensor)
+    return ops.cast(tensor, at_least_float32(dtype_of(tensor)))
+
+
+def tf32_possible() -> bool:
+    """Whether TensorFlow may round the factors of a float32 product to 10 bits."""
+    return tf.config.experimental.tensor_float_32_execution_enabled() and bool(
+        tf.config.get_visible_devices("GPU")
+    )
+
+
+def precise_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """A matrix product that is never rounded to TF32, whose 3e-4 would break a constraint."""
+    if not TENSORFLOW:
+        with full_precision():
+            return ops.matmul(left, right)
+    if tf32_possible():  # TensorFlow's switch is global and is read when the graph runs
+        product = ops.matmul(ops.cast(left, "float64"), ops.cast(right, "float64"))
+        return ops.cast(product, left.dtype)
+    return ops.matmul(left, right)
+
+
+@contextlib.contextmanager
+def full_precision() -> Iterator[None]:
+    """Turns TF32 off for the eager operations inside."""
+    if not TENSORFLOW:
+        with jax.default_matmul_precision("highest"):
+            yield
+        return
+    enabled = tf.config.experimental.tensor_float_32_execution_enabled()
+    tf.config.experimental.enable_tensor_float_32_execution(False)
+    try:
+        yield
+    finally:
+        tf.config.experimental.enable_tensor_float_32_execution(enabled)
+
+
+def with_gradient(
+    value: Tensor, sources: Sequence[Tensor], pull_back: Callable[[Tensor], Sequence[Tensor]]
+) -> Tensor:
+    """Returns `value`, whose gradient `g` reaches the `sources` as `pull_back(g)`."""
+
+    @ops.custom_gradient
+    def attach(*_: Tensor) -> tuple[Tensor, Callable[..., tuple]]:
+        return value, lambda upstream: tuple(pull_back(ops.convert_to_tensor(upstream)))
+
+    return attach(*sources)
+
+
+def asserted(condition: Tensor, message: str, evidence: Tensor) -> Tensor:
+    """Returns the traced `condition`; a TensorFlow graph also stops if it is false.
+
+    XLA drops assertions and JAX has none, so the caller must still act on the result.
+    """
+    if not TENSORFLOW:
+        return condition
+    check = tf.raw_ops.Assert(condition=condition, data=[message, evidence], summarize=20)
+    with tf.control_dependencies([check]):
+        return tf.identity(condition)
+
+
+def replica_count() -> int:
+    """How many `tf.distribute` replicas each hold a part of this batch. JAX sees it whole."""
+    context = tf.distribute.get_replica_context() if TENSORFLOW else None
+    return context.num_replicas_in_sync if context else 1
+
+
+def sum_over_replicas(tensor: Tensor) -> Tensor:
+    if replica_count() == 1:
+        return tensor
+    return tf.distribute.get_replica_context().all_reduce("SUM", tensor)

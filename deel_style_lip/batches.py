@@ -1,0 +1,92 @@
+"""Streams a user's arrays or dataset as checked batches of bounded size."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from deel_style_lip.backend import Shape
+
+Batch = tuple[np.ndarray, np.ndarray | None]  # inputs, and labels if there are any
+
+
+def stream(
+    x: Any, y: Any, shape: Shape, size_for: Callable[[tuple[int, ...]], int]
+) -> Iterator[Batch]:
+    """Yields the samples in order, in batches of at most `size_for(shape of one sample)`.
+
+    Args:
+        x: an array, or an iterable of batches `x`, `(x, y)` or `(x, y, weights)`.
+        y: the labels of an array, or `None`.
+        shape: the model's input shape, which every batch is made to have.
+        size_for: the wanted batch size. Smaller batches are joined, since each call has a cost.
+    """
+    pending: list[Batch] = []
+    count = 0
+    for inputs, labels in _sources(x, y):
+        start = 0
+        while start < inputs.shape[0]:
+            sample = _sample_shape(tuple(inputs.shape), shape)
+            size = size_for(sample)
+            if pending and (count >= size or pending[0][0].shape[1:] != sample):
+                yield _joined(pending)
+                pending, count = [], 0
+            part = slice(start, start + size - count)
+            values = np.asarray(inputs[part]).reshape(-1, *sample)
+            pending.append((values, None if labels is None else np.asarray(labels[part])))
+            start, count = part.stop, count + len(values)
+    if not pending:
+        raise ValueError("The data is empty: it holds no sample.")
+    yield _joined(pending)
+
+
+def _sources(x: Any, y: Any) -> Iterator[tuple[Any, Any]]:
+    if isinstance(x, list | tuple) or hasattr(x, "__array__"):
+        yield _pair(x, y)
+        return
+    if not isinstance(x, Iterable) or isinstance(x, str | dict):
+        raise TypeError(f"Expected an array or a batched dataset, but received {type(x).__name__}.")
+    if y is not None:
+        raise ValueError(
+            "A dataset brings its own labels, as (x, y) batches: do not also pass `y`."
+        )
+    for batch in x:
+        inputs, labels, _ = keras.utils.unpack_x_y_sample_weight(batch)
+        if isinstance(inputs, dict):
+            raise TypeError(
+                f"Expected batches x or (x, y), but received a dictionary of {list(inputs)}. "
+                "With TensorFlow Datasets, pass `as_supervised=True`."
+            )
+        yield _pair(np.asarray(inputs), None if labels is None else np.asarray(labels))
+
+
+def _pair(inputs: Any, labels: Any) -> tuple[Any, Any]:
+    """Arrays stay as they are, so that one on disk is read a slice at a time."""
+    inputs, labels = (np.asarray(v) if isinstance(v, list | tuple) else v for v in (inputs, labels))
+    if len(inputs.shape) == 0:
+        raise ValueError("The inputs must have a batch axis, but are a single number.")
+    if labels is not None and np.shape(labels)[:1] != tuple(inputs.shape[:1]):
+        raise ValueError(
+            f"Inputs of shape {tuple(inputs.shape)} do not match labels of shape "
+            f"{np.shape(labels)}. Each input needs one label, and a dataset must be batched."
+        )
+    return inputs, labels
+
+
+def _sample_shape(found: tuple[int, ...], wanted: Shape) -> tuple[int, ...]:
+    """As in Keras, a last axis of size 1 is added or dropped to suit the model."""
+    options = [found, (*found, 1), *([found[:-1]] if found[-1] == 1 else [])]
+    for option in options:
+        if len(option) == len(wanted) and all(
+            want in (None, size) for want, size in zip(wanted, option, strict=True)
+        ):
+            return option[1:]
+    raise ValueError(f"The model takes batches of shape {wanted}, but received shape {found}.")
+
+
+def _joined(parts: list[Batch]) -> Batch:
+    if len(parts) == 1:
+        return parts[0]
+    labels = [part[1] for part in parts if part[1] is not None]
+    return np.concatenate([part[0] for part in parts]), np.concatenate(labels) if labels else None

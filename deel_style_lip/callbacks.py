@@ -1,0 +1,56 @@
+"""Callbacks for `model.fit`."""
+
+import numbers
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import keras
+
+from deel_style_lip import arguments
+from deel_style_lip.certification import Certificate, certify
+
+__all__ = ["CertificationCallback"]
+
+
+class CertificationCallback(keras.callbacks.Callback):
+    """Certifies the model on held-out data after each epoch, and adds the results to the logs.
+
+    The logs gain `certified_accuracy@<epsilon>` for each radius, such as `certified_accuracy@0.3`,
+    and `certified_accuracy` for the first. `EarlyStopping` and `ModelCheckpoint` can monitor any
+    of them with `mode="max"`. Our models run this callback before all others; with a plain Keras
+    model, list it before those that read it.
+
+    Args:
+        data: `(x, y)`, or a batched dataset of such pairs.
+        epsilons: one radius or several, in the units of the model's input.
+        batch_size: as for `certify`.
+
+    Attributes:
+        certificate: that of the latest epoch.
+    """
+
+    def __init__(
+        self, data: Any, epsilons: float | Iterable[float], *, batch_size: int | None = None
+    ) -> None:
+        super().__init__()
+        listed: Any = [epsilons] if isinstance(epsilons, numbers.Real) else epsilons
+        self.epsilons = [arguments.positive_number("epsilons", e, zero=True) for e in listed]
+        if not self.epsilons:
+            raise ValueError("`epsilons` must hold at least one radius, but is empty.")
+        paired = isinstance(data, tuple | list)
+        if (paired and len(data) != 2) or isinstance(data, Iterator) or hasattr(data, "__array__"):
+            raise ValueError(
+                "`data` must be a pair (x, y), or a dataset of such pairs that can be read once "
+                f"in every epoch, but received this {type(data).__name__}."
+            )
+        self.data = tuple(data) if paired else (data,)
+        self.batch_size = batch_size
+        self.certificate: Certificate | None = None
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        self.certificate = certify(self.model, *self.data, batch_size=self.batch_size)
+        if logs is not None:
+            shares = [self.certificate.certified_accuracy(epsilon) for epsilon in self.epsilons]
+            logs["certified_accuracy"] = shares[0]
+            for epsilon, share in zip(self.epsilons, shares, strict=True):
+                logs[f"certified_accuracy@{epsilon:g}"] = share

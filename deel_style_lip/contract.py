@@ -1,0 +1,104 @@
+"""What bounds and exports need to know of an operation, and the layers that say it themselves."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+
+from deel_style_lip import arguments, native
+from deel_style_lip.backend import Shape, Tensor
+
+PACKAGE = "deel_style_lip"  # the prefix of our class names in saved files
+
+
+@dataclasses.dataclass(frozen=True)
+class Gain:
+    """By how much one operation can stretch distances, and how much it can round.
+
+    Attributes:
+        constant: a proven upper bound on its L2 Lipschitz constant, in each of its inputs.
+        roundings: how many floating-point roundings one output entry goes through, at most.
+            0 for an operation that only moves or selects values; `None` for as many as its
+            input has entries.
+        stacks: whether it sets its inputs side by side, so that their changes add in squares.
+        matrix: for x ↦ x @ matrix + bias, the matrix. A last layer that has one gets
+            pairwise radii.
+    """
+
+    constant: float
+    roundings: int | None = 0
+    stacks: bool = False
+    matrix: np.ndarray | None = None
+
+    def of(self, sizes: list[Any]) -> Any:
+        """How far the output can move when the inputs move by `sizes`: floats or tensors."""
+        if self.stacks:
+            return self.constant * sum(size * size for size in sizes) ** 0.5
+        return self.constant * sum(sizes[1:], sizes[0])
+
+
+def rounded_up(factor: float) -> float:
+    """A bound on a factor that is rounded to float32 before it is applied."""
+    return factor * (1 + 2.0**-22)
+
+
+class LipschitzLayer(keras.Layer, metaclass=abc.ABCMeta):
+    """A layer with a known constant. Subclasses write `forward` and `gain`, never `call`.
+
+    Args:
+        k_coef_lip: the Lipschitz constant that the layer keeps.
+        **kwargs: the usual arguments of a Keras layer.
+    """
+
+    def __init__(self, *, k_coef_lip: float = 1.0, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.k_coef_lip = arguments.positive_number("k_coef_lip", k_coef_lip)
+        self.activation: Callable[[Tensor], Tensor] | None = None
+
+    @abc.abstractmethod
+    def forward(self, inputs: Tensor) -> Tensor:
+        """The layer's function, before its activation."""
+
+    @abc.abstractmethod
+    def gain(self, input_shape: Shape) -> Gain:
+        """A proven bound on `forward` with the present weights."""
+
+    def frozen(self) -> Callable[[Tensor], Tensor]:
+        """`forward` in stock Keras layers and ops, for symbolic and real tensors alike.
+
+        A layer with weights overrides this, to return something that holds a copy of them.
+        """
+        return self.forward
+
+    def condense(self) -> None:
+        """Overwrites the free weights with the constrained ones. The function stays the same."""
+
+    def call(self, inputs: Tensor, training: bool | None = False) -> Tensor:
+        with native.stock_graph(training is not True):  # an inference graph may be exported
+            outputs = self.forward(inputs)
+        return outputs if self.activation is None else self.activation(outputs)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "k_coef_lip": self.k_coef_lip}
+
+
+def scaled(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x * factor
+
+
+def scaling_gain(factor: float) -> Gain:
+    """The gain of `scaled`."""
+    return Gain(1.0) if factor == 1 else Gain(rounded_up(abs(factor)), roundings=1)
+
+
+class ScaledContainer:
+    """The part of a model that multiplies its outputs by `k_coef_lip`."""
+
+    k_coef_lip: float
+
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+        outputs = super().call(inputs, training=training, mask=mask)  # type: ignore[misc]
+        return keras.tree.map_structure(lambda y: scaled(y, self.k_coef_lip), outputs)

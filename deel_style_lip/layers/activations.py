@@ -1,0 +1,118 @@
+"""Activations that sort, and so keep the norm of every gradient."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from deel_style_lip import arguments, backend, operators
+from deel_style_lip.backend import Shape, Tensor
+from deel_style_lip.contract import PACKAGE, Gain, LipschitzLayer, scaled, scaling_gain
+
+
+class _Sort(LipschitzLayer):
+    """Sorts groups of `n` adjacent channels, or all of them if `n` is `None`."""
+
+    def __init__(self, n: int | None, data_format: str | None, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.n = None if n is None else arguments.positive_integer("n", n)
+        self.data_format = arguments.image_data_format(data_format)
+        self.input_spec = keras.InputSpec(min_ndim=2)
+        self.supports_masking = True
+
+    def build(self, input_shape: Shape) -> None:
+        self._group_size(input_shape[operators.channel_axis(self.data_format)])
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return scaled(operators.in_layout(self.data_format, self._sort, inputs), self.k_coef_lip)
+
+    def gain(self, input_shape: Shape) -> Gain:
+        return scaling_gain(self.k_coef_lip)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        return input_shape
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "data_format": self.data_format}
+
+    def _sort(self, x: Tensor) -> Tensor:
+        size = self._group_size(x.shape[-1])
+        if size != 2:
+            return _within_groups(functools.partial(ops.sort, axis=-1), x, size)
+        # Swapping where a pair is out of order is a permutation even for equal values, whose
+        # gradients `minimum` and `maximum` would both send to one side.
+        partner = _within_groups(functools.partial(ops.flip, axis=-1), x, 2)
+        signs = np.resize([1, -1], x.shape[-1]).astype(backend.dtype_of(x))
+        return ops.where((x - partner) * signs > 0, partner, x)
+
+    def _group_size(self, channels: int | None) -> int:
+        if channels is None or channels % (self.n or 1):
+            wanted = f"channel count divisible by n={self.n}" if self.n else "known channel count"
+            raise ValueError(
+                f"{type(self).__name__} needs a {wanted}, but layer {self.name!r} received "
+                f"{channels} channels. Change the width of the layer before it."
+            )
+        return self.n or channels
+
+
+@keras.saving.register_keras_serializable(PACKAGE)
+class GroupSort(_Sort):
+    """Sorts each group of `n` adjacent channels, in rising order (Anil et al., 2019).
+
+    Args:
+        n: the group size, which must divide the channel count. `None` sorts all channels.
+        data_format: `"channels_last"` or `"channels_first"`; by default Keras's global setting.
+        **kwargs: `k_coef_lip`, which scales the output, and the usual arguments of a layer.
+
+    Shapes: any input of rank 2 or more, unchanged.
+
+    >>> ops.convert_to_numpy(GroupSort(3)(ops.array([[3.0, 1.0, 2.0, 0.0, 9.0, 4.0]])))
+    array([[1., 2., 3., 0., 4., 9.]], dtype=float32)
+    """
+
+    def __init__(self, n: int | None = None, data_format: str | None = None, **kwargs: Any) -> None:
+        super().__init__(n, data_format, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "n": self.n}
+
+
+@keras.saving.register_keras_serializable(PACKAGE)
+class GroupSort2(_Sort):
+    """`GroupSort` on pairs: the fastest of the family, and the usual choice.
+
+    >>> ops.convert_to_numpy(GroupSort2()(ops.array([[3.0, 1.0, 0.0, 2.0]])))
+    array([[1., 3., 0., 2.]], dtype=float32)
+    """
+
+    def __init__(self, data_format: str | None = None, **kwargs: Any) -> None:
+        super().__init__(2, data_format, **kwargs)
+
+
+@keras.saving.register_keras_serializable(PACKAGE)
+class FullSort(_Sort):
+    """`GroupSort` on all channels at once.
+
+    >>> ops.convert_to_numpy(FullSort()(ops.array([[3.0, 1.0, 0.0, 2.0]])))
+    array([[0., 1., 2., 3.]], dtype=float32)
+    """
+
+    def __init__(self, data_format: str | None = None, **kwargs: Any) -> None:
+        super().__init__(None, data_format, **kwargs)
+
+
+def _within_groups(function: Callable[[Tensor], Tensor], x: Tensor, size: int) -> Tensor:
+    """Applies a function of the last axis to each group of `size` channels."""
+    groups = x.shape[-1] // size
+    if groups == 1:
+        return function(x)
+    if None not in tuple(x.shape[1:]):
+        return ops.reshape(function(ops.reshape(x, (-1, size))), (-1, *x.shape[1:]))
+    if not keras.backend.is_keras_tensor(x):
+        return ops.reshape(function(ops.reshape(x, (-1, size))), ops.shape(x))
+    # An export with free sizes: a symbolic tensor cannot be reshaped to its own unknown shape.
+    stacked = function(ops.stack(ops.split(x, groups, axis=-1), axis=-2))
+    return ops.concatenate(ops.unstack(stacked, axis=-2), axis=-1)

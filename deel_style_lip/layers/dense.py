@@ -1,0 +1,76 @@
+"""Fully connected layers."""
+
+from typing import Any
+
+import keras
+
+from deel_style_lip import arguments, operators, parametrizations
+from deel_style_lip.contract import PACKAGE
+from deel_style_lip.layers.kernel import KernelLayer, SpectralLayer
+
+
+@keras.saving.register_keras_serializable(PACKAGE)
+class SpectralDense(SpectralLayer):
+    """A dense layer whose kernel has all its singular values at `k_coef_lip`.
+
+    Args:
+        units: the size of the output's last axis.
+        activation: a name, a function or a layer. Its constant multiplies the layer's.
+        use_bias: whether to add a bias.
+        **kwargs: `k_coef_lip`, the keywords of `SpectralLayer`, such as `eps_bjorck=None` for
+            spectral normalisation alone, and the initializers, regularizers and constraints of
+            `keras.layers.Dense`.
+
+    Shapes: `(batch, ..., features)` to `(batch, ..., units)`.
+
+    >>> outputs = SpectralDense(4)(keras.ops.array([[3.0, 4.0]]))
+    >>> round(float(keras.ops.norm(outputs)), 4)
+    5.0
+    """
+
+    def __init__(
+        self, units: int, activation: Any = None, use_bias: bool = True, **kwargs: Any
+    ) -> None:
+        operator = operators.Dense(arguments.positive_integer("units", units))
+        super().__init__(operator, activation=activation, use_bias=use_bias, **kwargs)
+        self.units = operator.units
+
+
+@keras.saving.register_keras_serializable(PACKAGE)
+class FrobeniusDense(KernelLayer):
+    """A dense layer with weight vectors of norm `k_coef_lip`: the usual last layer.
+
+    Args:
+        units: the size of the output's last axis.
+        activation: a name, a function or a layer. Its constant multiplies the layer's.
+        use_bias: whether to add a bias.
+        disjoint_neurons: if true, *each output* is `k_coef_lip`-Lipschitz, and all together can
+            reach √units times that. Bounds and radii use the true figure. If false, the whole
+            kernel has Frobenius norm `k_coef_lip`, and the whole layer keeps that constant.
+        **kwargs: `k_coef_lip`, and the initializers, regularizers and constraints of
+            `keras.layers.Dense`.
+
+    Shapes: `(batch, ..., features)` to `(batch, ..., units)`.
+
+    >>> layer = FrobeniusDense(1, kernel_initializer="ones")
+    >>> round(float(layer(keras.ops.ones((1, 4)))[0, 0]), 4)
+    2.0
+    """
+
+    def __init__(
+        self,
+        units: int,
+        activation: Any = None,
+        use_bias: bool = True,
+        *,
+        disjoint_neurons: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        operator = operators.Dense(arguments.positive_integer("units", units))
+        constraint = parametrizations.Frobenius(by_column=bool(disjoint_neurons))
+        super().__init__(operator, constraint, activation=activation, use_bias=use_bias, **kwargs)
+        self.units = operator.units
+        self.disjoint_neurons = constraint.by_column
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "disjoint_neurons": self.disjoint_neurons}

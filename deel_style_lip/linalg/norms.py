@@ -1,0 +1,105 @@
+"""Norms that survive zeros, overflow, underflow and long sums."""
+
+import math
+
+import numpy as np
+from keras import ops
+
+from deel_style_lip import backend
+from deel_style_lip.backend import Tensor
+
+# The rounding errors of equal terms do not cancel: summed in one run, 8,000 of them are off by
+# 1e-4 in float32, ten times what a layer's constant may be. Runs of this length stay near 1e-6.
+_RUN = 128
+
+
+def nonzero(x: Tensor) -> Tensor:
+    """`x` with 1 in place of 0, to divide by."""
+    return ops.where(ops.equal(x, 0), 1.0, x)
+
+
+def safe_sqrt(x: Tensor) -> Tensor:
+    """The square root, with gradient 0 instead of infinity at 0."""
+    return ops.where(ops.equal(x, 0), 0.0, ops.sqrt(nonzero(x)))
+
+
+def peak(x: Tensor, axis: int | None = None) -> Tensor:
+    """A constant to divide by before squaring: the largest magnitude, or 1 if that is 0.
+
+    It is capped so that its reciprocal, which compilers like to multiply by, is a normal number.
+    """
+    largest = ops.max(ops.abs(ops.stop_gradient(x)), axis=axis)
+    return ops.minimum(nonzero(largest), 1 / (4 * float(np.finfo(backend.dtype_of(x)).tiny)))
+
+
+def frobenius(x: Tensor) -> Tensor:
+    """The Frobenius norm of a tensor whose squares are in range."""
+    return ops.sqrt(ops.sum(ops.square(x)))
+
+
+def unit_columns(x: Tensor) -> Tensor:
+    """Scales a vector, or each column of a matrix, to norm 1. Zero stays zero.
+
+    >>> ops.convert_to_numpy(unit_columns(ops.array([3e30, 4e30]))).round(6)
+    array([0.6, 0.8], dtype=float32)
+    """
+    x = x / peak(x, axis=0)
+    return x / ops.sqrt(nonzero(_long_sum(ops.square(x))))
+
+
+def as_matrix(name: str, matrix: Tensor) -> Tensor:
+    """Checks a user's matrix and returns it as a tensor of at least float32."""
+    matrix = backend.widened(matrix)
+    if len(matrix.shape) != 2 or not all(matrix.shape):
+        raise ValueError(
+            f"`{name}` must be 2-D, with known sizes above 0, but has shape {tuple(matrix.shape)}."
+        )
+    return matrix
+
+
+def tall(matrix: Tensor, like: Tensor | None = None) -> Tensor:
+    """Transposes a wide matrix; with `like`, does to `matrix` what that would do to `like`."""
+    rows, columns = (matrix if like is None else like).shape
+    return ops.transpose(matrix) if rows < columns else matrix
+
+
+def gram(matrix: Tensor) -> Tensor:
+    """WᵀW. Libraries sum a wide product in blocks, but a thin one in a single run."""
+    rows, columns = matrix.shape
+    if columns >= 64 or rows <= 2 * _RUN:
+        return backend.precise_matmul(ops.transpose(matrix), matrix)
+    blocks = _blocks(matrix)
+    return _long_sum(backend.precise_matmul(ops.transpose(blocks, (0, 2, 1)), blocks))
+
+
+def _long_sum(x: Tensor) -> Tensor:
+    """The sum over axis 0, taken in short runs."""
+    while x.shape[0] > 2 * _RUN:
+        x = ops.sum(_blocks(x), axis=1)
+    return ops.sum(x, axis=0)
+
+
+def _blocks(x: Tensor) -> Tensor:
+    """Splits axis 0 into runs, filling the last with zeros."""
+    if missing := -x.shape[0] % _RUN:
+        x = ops.pad(x, [(0, missing)] + [(0, 0)] * (len(x.shape) - 1))
+    return ops.reshape(x, (-1, _RUN, *x.shape[1:]))
+
+
+def proven_norm(matrices: np.ndarray) -> float:
+    """An upper bound, in float64, on the largest singular value in a stack of matrices.
+
+    >>> 5 < proven_norm(np.array([[3.0, 4.0]])) < 5 + 1e-9
+    True
+    """
+    stack = np.asarray(matrices, dtype=np.result_type(matrices.dtype, np.float64))
+    if stack.shape[-2] < stack.shape[-1]:
+        stack = stack.swapaxes(-1, -2)
+    largest = float(np.abs(stack).max())
+    if largest == 0 or not math.isfinite(largest):
+        return largest
+    stack = stack / largest
+    top = np.linalg.eigvalsh(stack.conj().swapaxes(-1, -2) @ stack).max()
+    # The product and the eigenvalues each err by at most about rows * columns roundings.
+    slack = 4 * (stack.shape[-2] * stack.shape[-1] + 64) * np.finfo(np.float64).eps
+    return largest * math.sqrt(top) * float(1 + slack)

@@ -1,0 +1,192 @@
+"""What each command does. The keywords are the options of `main`."""
+
+import importlib.metadata
+import time
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+import deel_style_lip as lip
+from deel_style_lip import datasets, graph, radii, recipe, serving
+from deel_style_lip.datasets import Encoding
+
+_TEST_SHARE = 0.2
+_VALIDATION_SHARE = 0.1
+_PROGRESS_LINES = 10
+
+
+def train(
+    data: str,
+    epsilon: float | None,
+    out: Path,
+    epochs: int | None,
+    image_size: list[int] | None,
+    divide_by: float | None,
+    seed: int,
+    overwrite: bool,
+) -> None:
+    model_path, served, plot = out / "model.keras", out / "saved_model", out / "certified.png"
+    _check_free(model_path, overwrite)
+    _check_free(plot, overwrite)
+    serving.check_destination(served, overwrite=overwrite)
+
+    source = _load_data(data, image_size=(image_size[0], image_size[1]) if image_size else None)
+    if source.train is None:
+        raise ValueError(f"{data}: has a test split but nothing to train on.")
+    encoding = Encoding.for_training(source, source.train, divide_by)
+    rest, test = (source.train, source.test) if source.test else source.train.hold_out(_TEST_SHARE)
+    fitted, validation = rest.hold_out(_VALIDATION_SHARE)
+    x, y = encoding.inputs(fitted), encoding.labels(fitted)
+    test_encoding = Encoding.for_model(encoding, len(encoding.classes), source, test, divide_by)
+    x_test, y_test = test_encoding.inputs(test), test_encoding.labels(test)
+    if x_test.shape[1:] != x.shape[1:]:
+        raise ValueError(
+            f"{data}: training samples are {x.shape[1:]}, test ones {x_test.shape[1:]}."
+        )
+    epsilon = epsilon or recipe.default_epsilon(x)
+    epochs = epochs or recipe.default_epochs(len(x))
+    out.mkdir(parents=True, exist_ok=True)  # fails now, not after training, if it cannot be written
+    print(
+        f"{data}: {len(encoding.classes)} classes; {len(x)} training, {len(validation)} validation "
+        f"and {len(test)} test samples of shape {x.shape[1:]}.\n{encoding.units}",
+        flush=True,
+    )
+
+    keras.utils.set_random_seed(seed % 2**32)
+    model = recipe.build(x, len(encoding.classes), {**encoding.to_metadata(), "epsilon": epsilon})
+    progress = _Progress(encoding.inputs(validation), encoding.labels(validation), epsilon)
+    recipe.train(model, x, y, epsilon=epsilon, epochs=epochs, callbacks=[progress])
+
+    certificate = lip.certify(model, x_test, y_test)
+    _report(certificate, [epsilon], "test samples")
+    model.save(model_path)
+    lip.export_saved_model(model, served, overwrite=overwrite)
+    certificate.plot(plot)
+    print(f"Wrote {model_path}, {served} and {plot}")
+
+
+def certify(
+    model: Path,
+    data: str,
+    epsilon: list[float] | None,
+    classes: list[str] | None,
+    plot: Path | None,
+    divide_by: float | None,
+    overwrite: bool,
+) -> None:
+    if plot:
+        _check_free(plot, overwrite)
+    loaded, metadata = _load_model(model)
+    tensor, outputs = radii.classifier_ends(graph.trace(loaded), loaded.name)
+    shape = tensor.shape
+    size = shape[1:3] if len(shape) in (3, 4) and None not in shape[1:3] else None
+    source = _load_data(data, image_size=size, test_only=True)
+    split = source.test or source.train
+    assert split is not None
+    saved = Encoding.from_metadata(metadata)
+    encoding = Encoding.for_model(saved, outputs, source, split, divide_by, classes)
+    certificate = lip.certify(loaded, encoding.inputs(split, shape), encoding.labels(split))
+    print(encoding.units)
+    trained_for = [metadata["epsilon"]] if saved else []
+    _report(certificate, epsilon or trained_for, "test samples" if source.test else "samples")
+    if plot:
+        certificate.plot(plot)
+        print(f"Wrote {plot}")
+
+
+def export(model: Path, out: Path, overwrite: bool) -> None:
+    loaded, metadata = _load_model(model)
+    lip.export_saved_model(loaded, out, overwrite=overwrite)
+    print(_units(metadata))
+    print(
+        f"Wrote {out}: serving_default takes `inputs`, and returns logits, prediction and radius."
+    )
+
+
+def info(model: Path | None) -> None:
+    lines = [
+        ", ".join(
+            f"{name} {importlib.metadata.version(name)}"
+            for name in ("deel_style_lip", "keras", "tensorflow")
+        ),
+        f"Keras backend: {keras.backend.backend()}",
+    ]
+    status = lip.native_status()
+    lines.append(f"Native op: {'active' if status.active else 'not active'} ({status.reason})")
+    if model:
+        loaded, metadata = _load_model(model)
+        bound = lip.lipschitz_bound(loaded)
+        lines += [
+            f"\nModel {loaded.name!r}: input {loaded.input_shape}, output {loaded.output_shape}, "
+            f"{loaded.count_params():,} parameters",
+            _units(metadata),
+        ]
+        if saved := Encoding.from_metadata(metadata):
+            lines.append(f"Classes: {list(saved.classes)}")
+        lines.append(str(bound))
+    print(*lines, sep="\n")
+
+
+class _Progress(keras.callbacks.Callback):
+    """Prints validation figures about ten times in all; certifying every short epoch would cost."""
+
+    def __init__(self, x: np.ndarray, y: np.ndarray, epsilon: float) -> None:
+        super().__init__()
+        self.data, self.epsilon, self.start = (x, y), epsilon, time.monotonic()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        done, epochs = epoch + 1, self.params["epochs"]
+        if done in (1, epochs) or done % max(1, epochs // _PROGRESS_LINES) == 0:
+            certificate = lip.certify(self.model, *self.data)
+            print(
+                f"epoch {done:>{len(str(epochs))}}/{epochs}  {time.monotonic() - self.start:4.0f} s"
+                f"  loss {logs['loss']:8.3f}  validation: {certificate.accuracy:6.1%} right, "
+                f"{certificate.certified_accuracy(self.epsilon):6.1%} certified",
+                flush=True,
+            )
+
+
+def _report(certificate: lip.Certificate, epsilons: list[float], subject: str) -> None:
+    print(f"On {len(certificate.radii)} {subject}:")
+    print(f"  clean accuracy: {certificate.accuracy:.2%}")
+    for epsilon in epsilons:
+        print(
+            f"  certified accuracy at radius {epsilon:g}: "
+            f"{certificate.certified_accuracy(epsilon):.2%}"
+        )
+    print(f"  median radius: {np.median(certificate.radii):.4g}")
+
+
+def _units(metadata: dict[str, Any]) -> str:
+    saved = Encoding.from_metadata(metadata)
+    unknown = "The model does not record the range of its input. Radii are in that input's units."
+    return saved.units if saved else unknown
+
+
+def _load_data(name: str, **options: Any) -> datasets.Dataset:
+    source = datasets.load(name, **options)
+    for note in source.notes:
+        print(note)
+    return source
+
+
+def _load_model(path: Path) -> tuple[keras.Model, dict[str, Any]]:
+    if not path.exists():
+        raise FileNotFoundError(f"{path}: no such file.")
+    if path.suffix != ".keras" or not zipfile.is_zipfile(path):
+        raise ValueError(f"{path}: not a .keras file, or a damaged one.")
+    try:
+        model = keras.models.load_model(path, compile=False, safe_mode=True)
+    except Exception as error:  # Keras's messages can hold a whole model config
+        while error.__cause__ or error.__context__:
+            error = error.__cause__ or error.__context__  # type: ignore[assignment]
+        raise ValueError(f"{path}: Keras cannot load it: {str(error)[:300]}") from error
+    return model, model.metadata if isinstance(model, lip.Sequential | lip.Model) else {}
+
+
+def _check_free(path: Path, overwrite: bool) -> None:
+    if path.exists() and not overwrite:
+        raise FileExistsError(f"{path} already exists. Choose another path, or pass --overwrite.")

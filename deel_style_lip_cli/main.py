@@ -1,0 +1,144 @@
+"""Reads the command line, runs a command and reports a mistake in one line."""
+
+import argparse
+import contextlib
+import importlib.metadata
+import math
+import os
+import re
+import sys
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import NoReturn
+
+PROGRAM = "deel-style-lip"
+_DATA = (
+    "a TensorFlow Datasets name, an .npz (x and y, or x_train, y_train, x_test and y_test), "
+    "a folder with one folder of images per class, or 'digits'"
+)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(argv))
+    name, debug = options.pop("command"), options.pop("traceback")
+    try:
+        with contextlib.nullcontext() if debug else _quiet_tensorflow():
+            from deel_style_lip_cli import commands
+
+            getattr(commands, name)(**options)
+    except KeyboardInterrupt:
+        print(f"{PROGRAM}: interrupted", file=sys.stderr)
+        return 130
+    except Exception as error:
+        if debug:
+            raise
+        expected = isinstance(error, ValueError | OSError)
+        hint = "" if expected else f" ({type(error).__name__}; --traceback shows where)"
+        print(f"{PROGRAM}: error: {_one_line(error)}{hint}", file=sys.stderr)
+        return 1
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{PROGRAM}: error: {message} (see '{self.prog} --help')\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog=PROGRAM,
+        description="Train, certify and export networks with a proven Lipschitz bound.",
+    )
+    parser.add_argument(
+        "--version", action="version", version=importlib.metadata.version("deel_style_lip")
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    radius = _number(float, "a radius above 0")
+    count = _number(int, "a whole number above 0")
+
+    def command(name: str, summary: str) -> Callable[..., object]:
+        sub = commands.add_parser(name, help=summary, description=summary)
+        sub.add_argument("--traceback", action="store_true", help="show logs and full errors")
+        if name in ("certify", "export"):
+            sub.add_argument("model", type=Path, help="a .keras file")
+        if name in ("train", "certify"):
+            sub.add_argument(
+                "--divide-by",
+                type=_number(float, "a number above 0"),
+                metavar="N",
+                help="the model takes the stored values divided by N; needed if that is ambiguous",
+            )
+        if name != "info":
+            sub.add_argument("--overwrite", action="store_true", help="replace earlier output")
+        return sub.add_argument
+
+    add = command("train", "train a classifier, certify it, and write it ready to serve")
+    add("--data", default="digits", help=f"{_DATA} (the default: scikit-learn's, no network)")
+    add(
+        "--epsilon",
+        type=radius,
+        help="the L2 radius to certify, with 8-bit images scaled to [0, 1] "
+        "(default: a tenth of the data's spread)",
+    )
+    add("--out", type=Path, default=Path("lipschitz-model"), help="default: %(default)s")
+    add("--epochs", type=count, help="default: chosen from the amount of data")
+    add("--image-size", type=count, nargs=2, metavar=("H", "W"), help="resize image files to this")
+    add("--seed", type=int, default=0, help="default: %(default)s")
+
+    add = command("certify", "print a model's clean and certified accuracy")
+    add("--data", required=True, help=f"{_DATA}; its test split, if it has one")
+    add(
+        "--epsilon",
+        type=_number(float, "a radius of 0 or more", zero=True),
+        nargs="+",
+        action="extend",
+        help="L2 radii, in the units of the model's input (default: the one it was trained for)",
+    )
+    add("--classes", nargs="+", metavar="NAME", help="the labels, in the order of the outputs")
+    add("--plot", type=Path, metavar="FILE", help="draw certified accuracy against radius")
+
+    add = command("export", "write a SavedModel that returns logits, prediction and radius")
+    add("--out", type=Path, required=True, help="the folder to write, such as served/1")
+
+    add = command("info", "show the installation and, given a model, its Lipschitz bound")
+    add("model", type=Path, nargs="?", help="a .keras file")
+    return parser
+
+
+def _number(kind: type, expected: str, zero: bool = False) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        with contextlib.suppress(ValueError):
+            value = kind(text)
+            if math.isfinite(value) and (value > 0 or (zero and value == 0)):
+                return value
+        raise argparse.ArgumentTypeError(f"expected {expected}, but received {text!r}")
+
+    return parse
+
+
+@contextlib.contextmanager
+def _quiet_tensorflow() -> Iterator[None]:
+    """Drops what C++ code writes to standard error, and keeps what Python writes.
+
+    TensorFlow logs several lines as it starts, whatever `TF_CPP_MIN_LOG_LEVEL` says.
+    """
+    with (
+        os.fdopen(os.dup(2), "w", buffering=1, errors="backslashreplace") as terminal,
+        Path(os.devnull).open("w") as nowhere,
+        contextlib.redirect_stderr(terminal),
+        warnings.catch_warnings(),
+    ):
+        warnings.showwarning = lambda message, *_, **__: print(
+            f"{PROGRAM}: warning: {_one_line(message)}", file=sys.stderr
+        )
+        os.dup2(nowhere.fileno(), 2)
+        try:
+            yield
+        finally:
+            os.dup2(terminal.fileno(), 2)
+
+
+def _one_line(message: object) -> str:
+    """Without line breaks, and without the colour codes that Keras adds."""
+    return " ".join(re.sub(r"\x1b\[[\d;]*m", "", str(message)).split())
