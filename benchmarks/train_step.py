@@ -4,11 +4,11 @@
 
 deel-lip is installed into `.peers/` on first use. Each library runs in its own process, one at a
 time, with default settings, Adam and multiclass hKR. Two epochs come before the timing, since
-deel-lip is at its fastest before the weights have moved.
+deel-lip is at its fastest before the weights have moved. The figure is the mean over the steps of
+the third, without the change of epoch.
 """
 
 import argparse
-import json
 import statistics
 import subprocess
 import sys
@@ -53,10 +53,11 @@ def milliseconds_per_step(library: str, network: str, data: str, batch_size: int
 
     marks: list[float] = []
     clock = keras.callbacks.LambdaCallback(
-        on_epoch_end=lambda *_: marks.append(time.perf_counter())
+        on_epoch_begin=lambda *_, **__: marks.clear(),
+        on_train_batch_end=lambda *_, **__: marks.append(time.perf_counter()),
     )
     model.fit(x, y, batch_size=batch_size, epochs=3, verbose=0, callbacks=[clock])
-    return 1000 * (marks[2] - marks[1]) / -(-len(x) // batch_size)
+    return 1000 * (marks[-1] - marks[0]) / (len(marks) - 1)
 
 
 def main() -> None:
@@ -79,7 +80,7 @@ def main() -> None:
         result = subprocess.run(command, capture_output=True, text=True)
         if result.returncode:
             raise SystemExit(result.stderr)
-        return json.loads(result.stdout.splitlines()[-1])
+        return float(result.stdout.splitlines()[-1])
 
     for network in options.networks:
         rounds = [[run(library, network) for library in LIBRARIES] for _ in range(options.rounds)]

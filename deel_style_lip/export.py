@@ -76,7 +76,7 @@ def _frozen(call: Call) -> Callable[..., Any]:
     config = {**operation.get_config(), **common, **({"activation": None} if call.bare else {})}
     copy = _built(type(operation).from_config(config), call)
     for target, source in zip(copy.weights, operation.weights, strict=not call.bare):
-        target.assign(ops.cast(source, target.dtype))
+        target.assign(np.array(source))  # a copy: JAX would share the buffer
     return copy
 
 

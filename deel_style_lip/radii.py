@@ -29,7 +29,7 @@ class RadiusFunction:
 
     Attributes:
         input_shape: the model's, with a free batch size.
-        dtype: that of its inputs and results: float32, or float64 for a float64 model.
+        dtype: that of its inputs and results: float32, or float64 if the model's input is.
         outputs: the number of logits.
         bound: the Lipschitz bound of the logits.
         from_16_bits: whether the model itself computes in a 16-bit type, unlike this function.
@@ -80,7 +80,8 @@ class RadiusFunction:
             exact = dataclasses.replace(features, error=0.0, drift=0.0)
             (head,) = self._visit(self._head, [exact])
             logits = head.value
-            head_error, head_drift = math.sqrt(2) * head.error[:, None], math.sqrt(2) * head.drift
+            pair = math.sqrt(min(self.outputs, 2))
+            head_error, head_drift = pair * head.error[:, None], pair * head.drift
 
         logits = ops.cast(logits, self.dtype)
         scores = logits if self.outputs > 1 else ops.pad(logits, [(0, 0), (1, 0)])

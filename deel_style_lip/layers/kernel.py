@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from deel_style_lip import arguments, backend, parametrizations
@@ -141,7 +142,7 @@ class KernelLayer(LipschitzLayer):
         stock.build(tuple(shape))
         stock.kernel.assign(self.effective_kernel())
         if self.use_bias:
-            stock.bias.assign(backend.widened(self.bias))
+            stock.bias.assign(np.array(self.bias))  # a copy: JAX would share the buffer
         return stock
 
 

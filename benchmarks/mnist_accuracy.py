@@ -1,0 +1,95 @@
+"""Trains the paper's Table 3 network for 8 epochs, certifies it, and attacks the certificates.
+
+python benchmarks/mnist_accuracy.py --data mnist.npz
+"""
+
+import argparse
+import dataclasses
+import math
+import time
+
+import keras
+import numpy as np
+import tensorflow as tf
+from networks import layers_of
+
+import deel_style_lip as lip
+
+EPOCHS = 8
+BATCH_SIZE = 256
+RADIUS = 0.3
+
+
+@dataclasses.dataclass(frozen=True)
+class Result:
+    clean: float
+    certified: float
+    flipped_inside: int  # predictions that the attack changed within their radius
+    flipped_at_double: int  # and within twice that, to show that the attack works
+    seconds: float
+
+
+def attack(model: keras.Model, x: np.ndarray, classes: np.ndarray, radii: np.ndarray) -> int:
+    """How many of `classes` 40 steps of projected gradient descent change within `radii`."""
+    own = tf.one_hot(classes, model.output_shape[-1])
+    limit = tf.constant(radii.reshape(-1, 1, 1, 1))
+
+    def norm(v: tf.Tensor) -> tf.Tensor:
+        return tf.sqrt(tf.reduce_sum(v * v, axis=(1, 2, 3), keepdims=True)) + 1e-12
+
+    @tf.function
+    def step(delta: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        with tf.GradientTape() as tape:
+            tape.watch(delta)
+            logits = model(x + delta)
+            margin = tf.reduce_sum(logits * own, 1) - tf.reduce_max(logits - 1e9 * own, 1)
+        gradient = tape.gradient(margin, delta)
+        delta -= limit / 8 * gradient / norm(gradient)
+        return delta * tf.minimum(1.0, limit / norm(delta)), margin < 0
+
+    delta, flipped = tf.zeros_like(x), np.zeros(len(x), bool)
+    for _ in range(41):
+        delta, wrong = step(delta)
+        flipped |= wrong.numpy()
+    return int(flipped.sum())
+
+
+def run(
+    data: str,
+    seed: int = 0,
+    validate: bool = False,
+    alpha: float = 200.0,
+    min_margin: float = 1.0,
+    learning_rate: float = 3e-3,
+) -> Result:
+    """With `validate`, the last 10,000 training images stand in for the test set."""
+    with np.load(data) as mnist:
+        x, x_test = (mnist[k][..., None].astype("float32") / 255 for k in ("x_train", "x_test"))
+        y, y_test = mnist["y_train"], mnist["y_test"]
+    if validate:
+        x, y, x_test, y_test = x[:-10_000], y[:-10_000], x[-10_000:], y[-10_000:]
+
+    keras.utils.set_random_seed(seed)
+    model = lip.Sequential()
+    for layer in layers_of("table3", keras, lip.layers):
+        model.add(layer)
+    steps = EPOCHS * math.ceil(len(x) / BATCH_SIZE)
+    optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(learning_rate, steps))
+    model.compile(optimizer, lip.losses.MulticlassHKR(alpha, min_margin))
+    start = time.perf_counter()
+    model.fit(x, y, batch_size=BATCH_SIZE, epochs=EPOCHS, verbose=0)
+    seconds = time.perf_counter() - start
+
+    found = lip.certify(model, x_test, y_test)
+    inside, double = (attack(model, x_test, found.predictions, k * found.radii) for k in (1, 2))
+    return Result(found.accuracy, found.certified_accuracy(RADIUS), inside, double, seconds)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--data", required=True, help="MNIST as an .npz with train and test arrays")
+    parser.add_argument("--validate", action="store_true", help="score on held-out training data")
+    parser.add_argument("--seed", type=int, default=argparse.SUPPRESS)
+    for option in ("--alpha", "--min-margin", "--learning-rate"):
+        parser.add_argument(option, type=float, default=argparse.SUPPRESS)
+    print(run(**vars(parser.parse_args())))

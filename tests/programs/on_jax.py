@@ -1,0 +1,32 @@
+"""The main job on Keras's JAX backend."""
+
+import sys
+
+import jax
+import keras
+import numpy as np
+import tensorflow as tf
+from support import blobs, cnn, scramble
+
+import deel_style_lip as lip
+
+assert keras.backend.backend() == "jax" and not lip.native_status().active
+rng = np.random.default_rng(0)
+keras.utils.set_random_seed(0)
+model, (x, y) = scramble(cnn(), rng), blobs(rng, 128, (8, 8, 2))
+model.compile(keras.optimizers.Adam(0.05), lip.losses.MulticlassHKR())
+callback = lip.callbacks.CertificationCallback((x, y), 0.05)
+history = model.fit(x, y, epochs=25, callbacks=[callback], verbose=0).history
+assert history["certified_accuracy"][-1] > 0.8, history
+
+plain = lip.vanilla_export(model)
+np.testing.assert_allclose(plain(x), model.predict(x, verbose=0), atol=1e-5)
+jacobian = np.asarray(jax.jacrev(plain)(x[:1]), np.float64).reshape(3, -1)
+assert np.linalg.norm(jacobian, 2) <= lip.lipschitz_bound(model).value <= np.sqrt(3)
+gradient = jax.grad(lambda m: lip.linalg.power_iteration([m], 30)[0][0])(np.diag([3.0, 1.0]))
+np.testing.assert_allclose(gradient, np.diag([1, 0]), atol=1e-6)
+
+lip.export_saved_model(model, sys.argv[1])
+served = tf.saved_model.load(sys.argv[1])
+np.testing.assert_allclose(served.serve(x)["radius"], callback.certificate.radii, atol=1e-5)
+print("done")

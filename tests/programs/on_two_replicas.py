@@ -1,0 +1,34 @@
+"""Two replicas with unequal sizes and class counts give the loss and gradients of one device."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+from support import blobs, mlp
+
+import deel_style_lip as lip
+
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+x, y = blobs(np.random.default_rng(0), 11)
+y = np.sort(y)
+loss, single = lip.losses.MulticlassHKR(), mlp()
+with strategy.scope():
+    mirrored = mlp()
+    mirrored.set_weights(single.get_weights())
+    mirrored.compile(keras.optimizers.SGD(0.01), loss)
+single.compile(keras.optimizers.SGD(0.01), loss)
+
+parts = strategy.experimental_distribute_values_from_function(
+    lambda context: [
+        tf.constant(np.split(a, [3])[context.replica_id_in_sync_group]) for a in (x, y)
+    ]
+)
+total = strategy.reduce("SUM", strategy.run(lambda x, y: loss(y, mirrored(x)), parts), None)
+np.testing.assert_allclose(total, loss(y, single(x)), rtol=1e-5)
+
+for model in (single, mirrored):
+    model.fit(x, y, batch_size=8, epochs=3, shuffle=False, verbose=0)
+np.testing.assert_allclose(mirrored(x), single(x), atol=1e-5)
+np.testing.assert_allclose(lip.certify(mirrored, x).radii, lip.certify(single, x).radii, atol=1e-5)
+print("done")

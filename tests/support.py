@@ -1,0 +1,67 @@
+"""Small models, data and subprocesses that several test files use."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+
+import deel_style_lip as lip
+
+ROOT = Path(__file__).resolve().parent.parent
+PROGRAMS = ROOT / "tests" / "programs"
+
+
+def normal(rng, *shape):
+    return rng.normal(size=shape).astype("float32")
+
+
+def mlp(outputs=3, **kwargs):
+    body = [keras.Input((6,)), lip.layers.SpectralDense(8), lip.layers.GroupSort2()]
+    return lip.Sequential([*body, lip.layers.FrobeniusDense(outputs)], **kwargs)
+
+
+def cnn(shape=(8, 8, 2)):
+    """A classifier that uses every layer."""
+    model = lip.Sequential([keras.Input(shape)])
+    for layer in [
+        lip.layers.SpectralConv2D(6, 3),
+        lip.layers.GroupSort(3),
+        lip.layers.ScaledL2NormPooling2D(),
+        lip.layers.SpectralConv2D(4, 3, eps_bjorck=None, activation=lip.layers.GroupSort2()),
+        lip.layers.ScaledAveragePooling2D(),
+        keras.layers.Flatten(),
+        lip.layers.SpectralDense(8),
+        lip.layers.FullSort(),
+        lip.layers.FrobeniusDense(3),
+    ]:
+        model.add(layer)
+    return model
+
+
+def scramble(model, rng):
+    model.set_weights([rng.normal(size=w.shape).astype(w.dtype) for w in model.get_weights()])
+    return model
+
+
+def blobs(rng, count=256, shape=(6,), classes=3):
+    y = np.arange(count) % classes
+    return 1.5 * normal(rng, classes, *shape)[y] + 0.5 * normal(rng, count, *shape), y
+
+
+def run(*command, cwd=None, check=True, **environment):
+    result = subprocess.run(
+        [str(part) for part in command],
+        cwd=cwd,
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+    )
+    assert not check or result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+def python(*arguments, **options):
+    return run(sys.executable, *arguments, **options)

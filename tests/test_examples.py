@@ -1,0 +1,31 @@
+"""The tutorial, the README's example, and the headline figures."""
+
+import os
+import re
+
+import pytest
+from support import ROOT, python
+
+
+def test_the_tutorial_runs(tmp_path):
+    output = python(ROOT / "tutorials" / "first_certificate.py", cwd=tmp_path).stdout
+    assert "Predictions changed inside their radius: 0\n" in output
+    assert float(re.search(r"Certified at 0.25: ([\d.]+)%", output)[1]) > 85
+
+
+def test_the_readme_example_runs(tmp_path):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+    python("-c", example, cwd=tmp_path)
+    assert (tmp_path / "served" / "1" / "saved_model.pb").exists()
+
+
+@pytest.mark.skipif("MNIST_NPZ" not in os.environ, reason="set MNIST_NPZ to an .npz of MNIST")
+def test_mnist(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import mnist_accuracy
+
+    result = mnist_accuracy.run(os.environ["MNIST_NPZ"])
+    assert result.clean >= 0.97
+    assert result.certified >= 0.94
+    assert result.flipped_inside == 0
+    assert result.flipped_at_double > 1000
