@@ -41,7 +41,7 @@ def milliseconds_per_step(library: str, network: str, data: str, batch_size: int
     if library == "deel-lip":
         import deel.lip as lip  # type: ignore[no-redef]
     elif library == "deel_style_lip":
-        import deel_style_lip as lip  # type: ignore[no-redef]
+        import deel_style_lip as lip
 
     keras.utils.set_random_seed(0)
     with np.load(data) as mnist:

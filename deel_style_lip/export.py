@@ -6,7 +6,7 @@ from typing import Any
 
 import keras
 import numpy as np
-from keras import ops, tree
+from keras import tree
 
 from deel_style_lip import backend, graph
 from deel_style_lip.graph import Call, Graph

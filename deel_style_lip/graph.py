@@ -180,7 +180,7 @@ class _Walk:
         if isinstance(outputs, list | tuple) and len(outputs) == 1:
             (outputs,) = outputs
         if isinstance(model, ScaledContainer) and model.k_coef_lip != 1:
-            scale = ContainerScale(model.k_coef_lip, name="k_coef_lip", dtype=model.dtype)
+            scale = ContainerScale(model.k_coef_lip, name="k_coef_lip", dtype=functional.dtype)
             outputs = tree.map_structure(functools.partial(self.visit, scale), outputs)
         return outputs
 

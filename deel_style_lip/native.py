@@ -4,7 +4,6 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
-import importlib.util
 import os
 import struct
 import warnings
@@ -20,6 +19,7 @@ if backend.TENSORFLOW:
 
 T = TypeVar("T")
 SETTING = "DEEL_STYLE_LIP_NATIVE"
+_LIBRARY = Path(__file__).with_name("_ops.abi3.so")
 _REMEDY = (
     "To build it, install a C++17 compiler on Linux and reinstall the package with "
     "`pip install --force-reinstall --no-deps --no-cache-dir <its source>`."
@@ -92,12 +92,11 @@ def thread_count() -> int:
 
 @functools.cache
 def _load() -> tuple[Any, str]:
-    spec = importlib.util.find_spec("deel_style_lip._ops")
-    if spec is None or spec.origin is None:
+    if not _LIBRARY.exists():
         return None, f"it was not built when the package was installed. {_REMEDY}"
     try:
-        _refuse_truncated(Path(spec.origin))
-        library = tf.load_op_library(spec.origin)
+        _refuse_truncated(_LIBRARY)
+        library = tf.load_op_library(str(_LIBRARY))
         with tf.init_scope():
             sigmas, _, _ = library.deel_style_lip_power_iteration(
                 [tf.constant([[3.0, 4.0]])], [tf.ones(2)], iterations=2, threads=1
@@ -105,8 +104,8 @@ def _load() -> tuple[Any, str]:
             if not abs(float(sigmas[0]) - 5) < 1e-5:
                 raise ValueError("it gave a wrong result")
     except Exception as error:  # a foreign library can fail in any way
-        return None, f"{spec.origin} will not load ({error}). {_REMEDY}"
-    return library, f"loaded from {spec.origin}"
+        return None, f"{_LIBRARY} will not load ({error}). {_REMEDY}"
+    return library, f"loaded from {_LIBRARY}"
 
 
 def _refuse_truncated(path: Path) -> None:

@@ -10,7 +10,8 @@ import deel_style_lip as lip
 
 CHECK = """
 import deel_style_lip as lip
-print(lip.__file__, lip.native_status().active, float(lip.linalg.power_iteration([[[3., 4.]]])[0][0]))
+sigmas, _ = lip.linalg.power_iteration([[[3.0, 4.0]]])
+print(lip.__file__, lip.native_status().active, float(sigmas[0]))
 """
 
 

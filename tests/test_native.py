@@ -1,5 +1,4 @@
-import importlib.machinery
-import shutil
+import functools
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 
@@ -80,18 +79,12 @@ def test_a_bad_library_warns_once_and_changes_no_result(damage, rng, tmp_path, m
     matrices = [normal(rng, 9, 5)]
     expected = lip.linalg.power_iteration(matrices)[0]
     library = tmp_path / "_ops.so"
-    shutil.copy(importlib.util.find_spec("deel_style_lip._ops").origin, library)
     if damage == "foreign":
         run("g++", "-shared", "-x", "c++", "/dev/null", "-o", library)
-    else:
-        library.write_bytes(library.read_bytes()[:9000] if damage == "truncated" else b"garbage")
-    spec = (
-        None
-        if damage == "missing"
-        else importlib.machinery.ModuleSpec("", None, origin=str(library))
-    )
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: spec)
-    monkeypatch.setattr(native, "_load", native.functools.cache(native._load.__wrapped__))
+    elif damage != "missing":
+        library.write_bytes(native._LIBRARY.read_bytes()[:9000] if damage == "truncated" else b"?")
+    monkeypatch.setattr(native, "_LIBRARY", library)
+    monkeypatch.setattr(native, "_load", functools.cache(native._load.__wrapped__))
 
     monkeypatch.setenv("DEEL_STYLE_LIP_NATIVE", "auto")
     with warnings.catch_warnings(record=True) as caught:

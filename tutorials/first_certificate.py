@@ -26,16 +26,19 @@ x, x_val, y, y_val = train_test_split(x, y, test_size=0.15, random_state=0)
 # %% [markdown]
 # ## Build
 #
-# No layer of the body can stretch a distance. `GroupSort2` stands in for ReLU: it only reorders
+# The first layer subtracts the mean image, which makes training much easier and changes no
+# distance. No layer of the body can stretch one. `GroupSort2` stands in for ReLU: it only reorders
 # values, so no signal is lost. `FrobeniusDense` gives each class a weight vector of norm 1.
 
 # %%
 model = lip.Sequential([keras.Input((8, 8, 1))])
-model.add(lip.layers.SpectralConv2D(16, 3))
+model.add(keras.layers.Rescaling(1.0, offset=-x.mean(axis=0)))
+model.add(lip.layers.SpectralConv2D(16, 2, strides=2))
 model.add(lip.layers.GroupSort2())
 model.add(keras.layers.Flatten())
-model.add(lip.layers.SpectralDense(64))
-model.add(lip.layers.GroupSort2())
+for _ in range(2):
+    model.add(lip.layers.SpectralDense(128))
+    model.add(lip.layers.GroupSort2())
 model.add(lip.layers.FrobeniusDense(10))
 
 # %% [markdown]
@@ -50,10 +53,10 @@ model.compile(keras.optimizers.Adam(3e-3), lip.losses.MulticlassHKR(alpha=100, m
 callbacks = [
     lip.callbacks.CertificationCallback((x_val, y_val), epsilons=[0.25]),
     keras.callbacks.EarlyStopping(
-        "certified_accuracy", mode="max", patience=5, restore_best_weights=True
+        "certified_accuracy", mode="max", patience=8, restore_best_weights=True
     ),
 ]
-model.fit(x, y, batch_size=64, epochs=30, callbacks=callbacks, verbose=2)
+model.fit(x, y, batch_size=64, epochs=40, callbacks=callbacks, verbose=2)
 
 # %% [markdown]
 # ## Certify
@@ -71,7 +74,7 @@ figure = certificate.plot()
 # ## Attack
 #
 # Step straight down the gradient of each prediction's margin. A step as long as the radius changes
-# nothing, and one a little longer changes many predictions: the certificate is true, and tight.
+# nothing, and one twice as long changes most predictions: the certificate is true, and tight.
 
 # %%
 inputs = tf.constant(x_test)

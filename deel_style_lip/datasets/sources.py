@@ -119,10 +119,10 @@ def _read_tfds(name: str, image_size: Size | None, test_only: bool) -> Dataset:
 
     def read(split: str) -> Split | None:
         """The split, or `None` if it is missing or its labels are withheld."""
-        if split not in builder.info.splits:
+        if builder.info.splits and split not in builder.info.splits:
             return None
-        count = builder.info.splits[split].num_examples
         data = builder.as_dataset(split=split, as_supervised=True)
+        count = int(data.cardinality())
         if next(data.as_numpy_iterator())[1] < 0:
             return None
         if None in shape and image_size:
