@@ -29,6 +29,14 @@ def without_autograph(function: Callable[P, T]) -> Callable[P, T]:
     return tf.autograph.experimental.do_not_convert(function) if TENSORFLOW else function
 
 
+def compiled(function: Callable[[Tensor], T], shape: Shape, dtype: str) -> Callable[[Tensor], T]:
+    """A function of one tensor, as a TensorFlow graph or under `jax.jit`."""
+    if not TENSORFLOW:
+        return jax.jit(function)
+    graph = tf.function(lambda x: function(x), autograph=False)
+    return graph.get_concrete_function(tf.TensorSpec(shape, dtype))
+
+
 def is_traced(tensor: Tensor) -> bool:
     """Whether the tensor stands for a value that only a compiled function will know."""
     return tf.is_symbolic_tensor(tensor) if TENSORFLOW else isinstance(tensor, jax.core.Tracer)
@@ -85,7 +93,7 @@ def precise_matmul(left: Tensor, right: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def full_precision() -> Iterator[None]:
-    """Turns TF32 off for the eager operations inside."""
+    """Turns TF32 off for whatever runs inside."""
     if not TENSORFLOW:
         with jax.default_matmul_precision("highest"):
             yield

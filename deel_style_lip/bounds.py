@@ -128,8 +128,7 @@ def _rule(call: Call) -> stock_rules.Rule:
         return lambda call: call.operation.gain(call.inputs[0].shape)
     if call.kwargs.get("training") or call.kwargs.get("mask") is not None:
         raise NoBound("it is called with `training=True` or with a mask")
-    kind = _kind(call)
-    rule = _registered.get(kind) or stock_rules.RULES.get(kind)
+    rule = _registered.get(call.kind) or stock_rules.RULES.get(call.kind)
     if rule is None:
         raise NoBound(
             "no Lipschitz constant is known for it. If you can prove one, declare it with "
@@ -138,14 +137,8 @@ def _rule(call: Call) -> stock_rules.Rule:
     return rule
 
 
-def _kind(call: Call) -> Any:
-    kind = type(call.operation)
-    return call.operation.activation if kind is keras.layers.Activation else kind
-
-
 def _kind_name(call: Call) -> str:
-    kind = _kind(call)
-    return getattr(kind, "__name__", type(kind).__name__)
+    return getattr(call.kind, "__name__", type(call.kind).__name__)
 
 
 def _upward(bound: float) -> str:

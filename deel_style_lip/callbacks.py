@@ -8,6 +8,7 @@ import keras
 
 from deel_style_lip import arguments
 from deel_style_lip.certification import Certificate, certify
+from deel_style_lip.radii import RadiusFunction
 
 __all__ = ["CertificationCallback"]
 
@@ -46,6 +47,10 @@ class CertificationCallback(keras.callbacks.Callback):
         self.data = tuple(data) if paired else (data,)
         self.batch_size = batch_size
         self.certificate: Certificate | None = None
+
+    def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
+        if self.model.built:  # refuse a model without a bound now, not after an epoch
+            RadiusFunction(self.model)
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         self.certificate = certify(self.model, *self.data, batch_size=self.batch_size)

@@ -14,6 +14,7 @@ from deel_style_lip.radii import RadiusFunction
 
 _ENTRIES_PER_BATCH = 2**24  # numbers held at once, over all layers
 _LARGEST_BATCH = 2048
+_ENTRIES_BEFORE_COMPILING = 2**25  # running these eagerly takes about as long as compiling
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -116,12 +117,16 @@ def certify(
         fitting = _ENTRIES_PER_BATCH // function.entries_per_sample(sample)
         return batch_size or min(max(fitting, 1), _LARGEST_BATCH)
 
+    run: Any = function
     radii, predictions, truths, done = [], [], [], 0
     for inputs, batch_labels in batches.stream(x, y, function.input_shape, size_for):
         if batch_labels is not None:
             truths.append(labels.class_numbers(batch_labels, function.outputs))
+        work = (done + len(inputs)) * function.entries_per_sample(inputs.shape[1:])
+        if run is function and work > _ENTRIES_BEFORE_COMPILING:
+            run = backend.compiled(function, function.input_shape, function.dtype)
         with backend.full_precision():
-            result = function(ops.convert_to_tensor(_finite(inputs, function.dtype, done)))
+            result = run(ops.convert_to_tensor(_finite(inputs, function.dtype, done)))
         radii.append(ops.convert_to_numpy(result["radius"]))
         predictions.append(ops.convert_to_numpy(result["prediction"]))
         done += len(inputs)

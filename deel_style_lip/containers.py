@@ -66,7 +66,9 @@ class _Container(ScaledContainer):
         loss = self.loss if self.compiled else None
         output_shape = getattr(self, "output_shape", None)  # unknown until the model is built
         if isinstance(loss, MarginLoss) and isinstance(given.get("y"), np.ndarray) and output_shape:
-            loss.decode(given["y"], output_shape[-1] if len(output_shape) > 1 else 1)
+            y = given["y"]
+            y = np.unique(y) if y.shape[1:] in ((), (1,)) else y  # not a row for each sample
+            loss.decode(y, output_shape[-1] if len(output_shape) > 1 else 1)
         if isinstance(given.get("callbacks"), list | tuple):
             given["callbacks"] = sorted(
                 given["callbacks"], key=lambda c: not isinstance(c, CertificationCallback)

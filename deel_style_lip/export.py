@@ -16,7 +16,7 @@ def vanilla_export(model: keras.Layer) -> keras.Model:
     """Returns a new functional model that computes the same function without this package.
 
     Nested models are flattened, and weights are copied: the original is untouched. Layers under
-    a 16-bit policy become float32. A user's own layers are copied as they are.
+    a 16-bit policy become float32. Other layers are copied as they are, with any layers inside.
 
     >>> from deel_style_lip.layers import SpectralDense
     >>> plain = vanilla_export(keras.Sequential([keras.Input((3,)), SpectralDense(2)]))

@@ -44,6 +44,12 @@ class Call:
     bare: bool = False
 
     @property
+    def kind(self) -> Any:
+        """The operation's exact class or, for an `Activation`, its function."""
+        kind = type(self.operation)
+        return self.operation.activation if kind is keras.layers.Activation else kind
+
+    @property
     def inputs(self) -> list[KerasTensor]:
         return [leaf for leaf in tree.flatten((self.args, self.kwargs)) if _symbolic(leaf)]
 

@@ -52,8 +52,8 @@ class Spectral(Parametrization):
     def constrain(self, matrix: Tensor) -> Tensor:
         matrix = matrix / norms.peak(matrix)
         estimate, ceiling = power.spectral_norm(matrix, self.tolerance, self.iterations)
-        shortfall = ops.stop_gradient(ops.maximum(ceiling / norms.nonzero(estimate), 1.0))
-        return matrix / norms.nonzero(estimate * shortfall)
+        shortfall = ops.stop_gradient(ops.relu(ceiling - estimate))
+        return matrix / norms.nonzero(estimate + shortfall)
 
 
 @dataclasses.dataclass(frozen=True)

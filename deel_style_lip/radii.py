@@ -20,7 +20,14 @@ from deel_style_lip.contract import Gain, scaled
 from deel_style_lip.graph import Call, Graph
 
 MOST_CLASSES = 10_000  # the table of distances between classes grows with the square of this
-_KEEPS_THE_CLASS = (keras.activations.softmax, keras.activations.log_softmax)
+_SOFTMAXES = (keras.activations.softmax, keras.activations.log_softmax)
+_IDENTITIES = (  # on a tensor of shape (batch, classes)
+    keras.activations.linear,
+    keras.layers.Identity,
+    keras.layers.Dropout,
+    keras.layers.Flatten,
+    keras.layers.Reshape,
+)
 _NORM_FLOOR = 1e-9  # covers all that underflows
 
 
@@ -45,7 +52,7 @@ class RadiusFunction:
         self.bound = bounds.bound_of(logits, self._gains)
         self._functions = export.freeze(logits)
 
-        self._body, self._scale = _without_scales(logits)
+        self._body, self._scale = _without_tail(logits)
         last = self._body.calls[-1] if self._body.calls else None
         matrix = None if last is None else self._gains[last].matrix
         self._head = None if matrix is None else last
@@ -160,25 +167,29 @@ def classifier_ends(traced: Graph, name: str) -> tuple[keras.KerasTensor, int]:
 
 def _logits_graph(traced: Graph, outputs: int) -> Graph:
     """The graph up to a final softmax or sigmoid, which does not change the class."""
-    unscaled, _ = _without_scales(traced)
-    last: Any = unscaled.calls[-1].operation if unscaled.calls else None
-    function = last.activation if type(last) is keras.layers.Activation else None
-    over_classes = type(last) is keras.layers.Softmax and np.ravel(last.axis).tolist() in (
-        [1],
-        [-1],
+    trimmed, _ = _without_tail(traced)
+    if not trimmed.calls:
+        return traced
+    last = trimmed.calls[-1]
+    softmax = last.kind in _SOFTMAXES or (
+        last.kind is keras.layers.Softmax and np.ravel(last.operation.axis).tolist() in ([1], [-1])
     )
-    if over_classes or function in _KEEPS_THE_CLASS:
-        if outputs == 1:
-            raise ValueError(f"Layer {last.name!r} is a softmax of one output, which is constant.")
-        return unscaled.without_last()
-    return unscaled.without_last() if function is keras.activations.sigmoid else traced
+    if softmax and outputs == 1:
+        raise ValueError(f"Layer {last.name!r} is a softmax of one output, which is constant.")
+    return trimmed.without_last() if softmax or last.kind is keras.activations.sigmoid else traced
 
 
-def _without_scales(traced: Graph) -> tuple[Graph, float]:
-    """Takes the models' `k_coef_lip` off the end, where it changes no radius."""
+def _without_tail(traced: Graph) -> tuple[Graph, float]:
+    """Takes off the end what changes no radius: identities, and the models' `k_coef_lip`."""
     scale = 1.0
-    while traced.calls and type(traced.calls[-1].operation) is graph.ContainerScale:
-        scale *= traced.calls[-1].operation.scale
+    while traced.calls:
+        last = traced.calls[-1]
+        if last.kind is graph.ContainerScale:
+            scale *= last.operation.scale
+        elif (
+            last.kind not in _IDENTITIES or last.inputs[0].ndim != 2 or last.kwargs.get("training")
+        ):
+            break
         traced = traced.without_last()
     return traced, scale
 

@@ -184,7 +184,7 @@ RULES: dict[Any, Rule] = {
     layers.Average: _average,
     layers.Concatenate: _concatenate,
     operation_type(lambda x: x * 2): _multiply,
-    operation_type(lambda x: x / 2): _divide,
+    **_each(_divide, operation_type(lambda x: x / 2), operation_type(lambda x: ops.divide(x, 2))),
     layers.ReLU: _relu,
     layers.LeakyReLU: _leaky_relu,
     **_each(_softmax, layers.Softmax, activations.softmax),

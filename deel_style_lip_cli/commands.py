@@ -51,7 +51,8 @@ def train(
     out.mkdir(parents=True, exist_ok=True)  # fails now, not after training, if it cannot be written
     print(
         f"{data}: {len(encoding.classes)} classes; {len(x)} training, {len(validation)} validation "
-        f"and {len(test)} test samples of shape {x.shape[1:]}.\n{encoding.units}",
+        f"and {len(test)} test samples of shape {x.shape[1:]}.\n"
+        f"{encoding.class_order}\n{encoding.units}",
         flush=True,
     )
 
@@ -125,7 +126,7 @@ def info(model: Path | None) -> None:
             _units(metadata),
         ]
         if saved := Encoding.from_metadata(metadata):
-            lines.append(f"Classes: {list(saved.classes)}")
+            lines.append(saved.class_order)
         lines.append(str(bound))
     print(*lines, sep="\n")
 

@@ -13,43 +13,70 @@ namespace {
 constexpr int64_t kWorkPerThread = 1 << 20;
 constexpr int64_t kMostChunks = 32;
 
-// left = A * right, and sum += gain * A' * left. Four rows at a time stay in the cache
-// between the two products, so the matrix is read from memory once.
-template <typename T>
+// The compiler's portable vector type. It may lie anywhere in an array of T.
+template <typename T, int kBytes>
+struct Lanes {
+  typedef T Type __attribute__((vector_size(kBytes), aligned(alignof(T)), may_alias));
+};
+
+template <typename T, int kBytes>
+[[gnu::always_inline]] inline T Total(const typename Lanes<T, kBytes>::Type& lanes) {
+  if constexpr (kBytes == 2 * sizeof(T)) {
+    return lanes[0] + lanes[1];
+  } else {
+    using Half = typename Lanes<T, kBytes / 2>::Type;
+    const Half* halves = reinterpret_cast<const Half*>(&lanes);
+    return Total<T, kBytes / 2>(halves[0] + halves[1]);
+  }
+}
+
+// left = A * right, and sum += gain * A' * left, reading A from memory once. While four rows
+// stream in for the first product, the four before them, still in the cache, give the second.
+template <int kBytes, typename T>
 [[gnu::always_inline]] inline void Sweep(const T* a, int64_t rows, int64_t cols, const T* right,
                                          T gain, T* left, T* sum) {
-  for (int64_t i = 0; i < rows; i += 4) {
-    const int64_t count = std::min<int64_t>(4, rows - i);
-    // A short last block repeats its last row, with weight zero.
-    auto row = [&](int64_t k) { return a + (i + std::min(k, count - 1)) * cols; };
-    const T *r0 = row(0), *r1 = row(1), *r2 = row(2), *r3 = row(3);
-    T d0 = 0, d1 = 0, d2 = 0, d3 = 0;
-#pragma omp simd reduction(+ : d0, d1, d2, d3)
-    for (int64_t j = 0; j < cols; ++j) {
-      d0 += r0[j] * right[j];
-      d1 += r1[j] * right[j];
-      d2 += r2[j] * right[j];
-      d3 += r3[j] * right[j];
+  using V = typename Lanes<T, kBytes>::Type;
+  constexpr int64_t kLanes = kBytes / sizeof(T);
+  const int64_t vectors = cols / kLanes;
+  T weights[4] = {};
+  for (int64_t i = 0; rows > 0 && i < rows + 4; i += 4) {
+    // A row past either end stands for the nearest one, with weight zero.
+    const T *next[4], *last[4];
+    for (int k = 0; k < 4; ++k) {
+      next[k] = a + std::min(i + k, rows - 1) * cols;
+      last[k] = a + std::clamp<int64_t>(i + k - 4, 0, rows - 1) * cols;
     }
-    const T dots[4] = {d0, d1, d2, d3};
-    T w[4] = {};
-    for (int64_t k = 0; k < count; ++k) {
-      left[i + k] = dots[k];
-      w[k] = gain * dots[k];
+    V dots[4] = {};
+    for (int64_t j = 0; j < vectors; ++j) {
+      V total = reinterpret_cast<V*>(sum)[j];
+      for (int k = 0; k < 4; ++k) {
+        dots[k] += reinterpret_cast<const V*>(next[k])[j] * reinterpret_cast<const V*>(right)[j];
+        total += reinterpret_cast<const V*>(last[k])[j] * weights[k];
+      }
+      reinterpret_cast<V*>(sum)[j] = total;
     }
-#pragma omp simd
-    for (int64_t j = 0; j < cols; ++j) {
-      sum[j] += w[0] * r0[j] + w[1] * r1[j] + w[2] * r2[j] + w[3] * r3[j];
+    T dot[4];
+    for (int k = 0; k < 4; ++k) dot[k] = Total<T, kBytes>(dots[k]);
+    for (int64_t j = vectors * kLanes; j < cols; ++j) {
+      T total = sum[j];
+      for (int k = 0; k < 4; ++k) {
+        dot[k] += next[k][j] * right[j];
+        total += last[k][j] * weights[k];
+      }
+      sum[j] = total;
+    }
+    for (int k = 0; k < 4; ++k) {
+      weights[k] = i + k < rows ? gain * (left[i + k] = dot[k]) : 0;
     }
   }
 }
 
 #if defined(__x86_64__)
 template <typename... Args>
-[[gnu::target("avx2,fma")]] void SweepAvx2(Args... args) { Sweep(args...); }
+[[gnu::target("avx2,fma")]] void SweepAvx2(Args... args) { Sweep<32>(args...); }
 
 template <typename... Args>
-[[gnu::target("avx512f,fma")]] void SweepAvx512(Args... args) { Sweep(args...); }
+[[gnu::target("avx512f,fma")]] void SweepAvx512(Args... args) { Sweep<64>(args...); }
 #endif
 
 template <typename... Args>
@@ -58,7 +85,7 @@ void SweepWith([[maybe_unused]] Simd simd, Args... args) {
   if (simd == Simd::kAvx512) return SweepAvx512(args...);
   if (simd == Simd::kAvx2) return SweepAvx2(args...);
 #endif
-  Sweep(args...);
+  Sweep<16>(args...);
 }
 
 // TensorFlow's C API has no thread pool. Futures carry exceptions back to the caller.
@@ -111,10 +138,13 @@ template <typename T>
 void Solve(const Problem<T>& p, int iterations, int threads, Simd simd) {
   const int64_t chunks = Chunks(p);
   std::vector<T> sums(chunks * p.cols);
+  bool backward = true;  // each pass starts with the rows that the last one left in the cache
   // Leaves gain * A'A * right, normalised, at the front of `sums` and returns its norm.
   auto multiply = [&](T gain) {
     std::fill(sums.begin(), sums.end(), T{0});
-    ParallelFor(chunks, threads, [&](int64_t c) {
+    backward = !backward;
+    ParallelFor(chunks, threads, [&](int64_t turn) {
+      const int64_t c = backward ? chunks - 1 - turn : turn;
       const int64_t first = p.rows * c / chunks, last = p.rows * (c + 1) / chunks;
       SweepWith(simd, p.matrix + first * p.cols, last - first, p.cols,
                 static_cast<const T*>(p.right), gain, p.left + first, sums.data() + c * p.cols);
@@ -157,21 +187,21 @@ Simd BestSimd() {
 template <typename T>
 void PowerIteration(const std::vector<Problem<T>>& problems, int iterations, int threads,
                     Simd simd) {
-  // A large matrix is shared among the threads; the others take one thread each.
-  std::vector<const Problem<T>*> small;
-  int64_t work = 0;
-  for (const auto& p : problems) {
-    if (Chunks(p) > 1) {
-      Solve(p, iterations, threads, simd);
-    } else {
-      small.push_back(&p);
-      work += p.rows * p.cols * iterations;
-    }
+  auto size = [](const Problem<T>& p) { return p.rows * p.cols; };
+  std::vector<Problem<T>> queue = problems;
+  std::sort(queue.begin(), queue.end(), [&](auto& a, auto& b) { return size(a) > size(b); });
+  int64_t remaining = 0;
+  for (const auto& p : queue) remaining += size(p);
+  // Threads share a matrix that is more than one's fair part, and take the others whole.
+  size_t first = 0;
+  for (; first < queue.size(); ++first) {
+    if (Chunks(queue[first]) == 1 || size(queue[first]) * threads <= remaining) break;
+    Solve(queue[first], iterations, threads, simd);
+    remaining -= size(queue[first]);
   }
-  std::sort(small.begin(), small.end(),
-            [](auto* a, auto* b) { return a->rows * a->cols > b->rows * b->cols; });
-  ParallelFor(small.size(), std::min<int64_t>(threads, work / kWorkPerThread),
-              [&](int64_t i) { Solve(*small[i], iterations, 1, simd); });
+  ParallelFor(queue.size() - first,
+              std::min<int64_t>(threads, remaining * iterations / kWorkPerThread),
+              [&](int64_t i) { Solve(queue[first + i], iterations, 1, simd); });
 }
 
 template void PowerIteration(const std::vector<Problem<float>>&, int, int, Simd);

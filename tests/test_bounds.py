@@ -52,6 +52,7 @@ GRAPHS = {
     "broadcast constant": lambda x: layers.Dense(1)(x) * np.ones(9, "float32"),
     "broadcast offset": lambda x: layers.Rescaling(2, np.ones(9))(layers.Dense(1)(x)),
     "normalised": lambda x: layers.Normalization(mean=[0] * 4, variance=[1, 0.01, 4, 1])(x),
+    "one variance": lambda x: layers.Normalization(axis=None, mean=1, variance=0.25)(x),
     "leaky": lambda x: layers.ReLU(negative_slope=3)(layers.LeakyReLU(2)(layers.Dropout(0.5)(x))),
     "pools": lambda x: layers.AveragePooling1D(3, 1, "same")(
         layers.MaxPooling1D(3, 1)(layers.Reshape((4, 1))(x))

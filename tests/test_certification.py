@@ -27,6 +27,7 @@ def test_the_radius_of_a_linear_model_is_its_distance_to_the_boundary(outputs, r
     for model in (
         linear(kernel, bias),
         linear(kernel, bias, final),
+        linear(kernel, bias, layers.Dropout(0.5), final, layers.Activation("linear")),
         linear(kernel, bias, k_coef_lip=9),
     ):
         certificate = lip.certify(model, x)
@@ -145,6 +146,13 @@ def test_every_way_to_pass_data_agrees(rng):
     right = expected.predictions == y
     assert expected.accuracy == right.mean()
     assert expected.certified_accuracy(0.2) == (right & (expected.radii > 0.2)).mean()
+
+
+def test_a_long_run_is_compiled_and_agrees(rng, monkeypatch):
+    model, x = cnn(), normal(rng, 50, 8, 8, 2)
+    expected = lip.certify(model, x).radii
+    monkeypatch.setattr(lip.certification, "_ENTRIES_BEFORE_COMPILING", 20_000)
+    np.testing.assert_allclose(lip.certify(model, x, batch_size=8).radii, expected, atol=1e-6)
 
 
 def test_every_spelling_of_binary_labels_agrees(rng):

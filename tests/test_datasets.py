@@ -152,6 +152,7 @@ def test_tensorflow_datasets(tfds, tmp_path):
             datasets.load("cats_vs_dogs")
     assert x.shape == (20, 28, 28, 1)
     assert encoding.divisor == 255
+    assert encoding.classes[:2] == ("T-shirt/top", "Trouser")  # not sorted
     assert mixed.train.x.shape == (20, 7, 9, 3)
     assert set(mixed.train.names) == {"cat", "dog"}
 

@@ -34,7 +34,7 @@ class Encoding:
         stored_as = _stored_as(data, train)
         if divisor is None and stored_as == "maybe pixels":
             raise ValueError(f"{_describe(train)}, which may be 8-bit pixels. {_UNKNOWN_SCALE}")
-        classes = sorted(np.unique(train.names).tolist(), key=_natural)
+        classes = data.classes or sorted(np.unique(train.names).tolist(), key=_natural)
         if len(classes) < 2:
             raise ValueError(
                 f"Training needs two classes or more, but all labels are {classes[0]}."
@@ -56,7 +56,7 @@ class Encoding:
         stored_as = _stored_as(data, split)
         if divisor is None:
             divisor = _known_divisor(saved, stored_as, split)
-        classes = classes or (saved.classes if saved else _numbered(split, outputs))
+        classes = classes or (saved.classes if saved else data.classes or _numbered(split, outputs))
         if not len(classes) == len(set(classes)) == max(outputs, 2):
             raise ValueError(
                 f"The model has {max(outputs, 2)} classes, so it needs that many different names, "
@@ -90,10 +90,15 @@ class Encoding:
         numbers = {name: number for number, name in enumerate(self.classes)}
         if unknown := [name for name in names.tolist() if name not in numbers]:
             raise ValueError(
-                f"The model does not know the labels {unknown[:5]}. "
-                f"Its classes are {list(self.classes[:20])}{' and more' * (len(numbers) > 20)}."
+                f"The model does not know the labels {unknown[:5]}. {self.class_order}"
             )
         return np.array([numbers[name] for name in names])[inverse]
+
+    @property
+    def class_order(self) -> str:
+        """A sentence that says which output is which class."""
+        more = f" and {len(self.classes) - 20} more" if len(self.classes) > 20 else ""
+        return f"The classes, numbered from 0, are {list(self.classes[:20])}{more}."
 
     @property
     def units(self) -> str:

@@ -46,7 +46,7 @@ def read_folder(root: Path, size: Size | None, test_only: bool) -> Dataset:
     splits = {s: Split(x, np.array([name for _, name in listed[s]])) for s, x in arrays.items()}
     changed = len(paths) - sizes[size]
     notes = (f"Resized {changed} of {len(paths)} images to {size[0]}x{size[1]}.",) * bool(changed)
-    return Dataset(splits.get("train"), splits.get("test"), 255.0, notes)
+    return Dataset(splits.get("train"), splits.get("test"), 255.0, notes=notes)
 
 
 def resized(pixels: np.ndarray, size: Size) -> np.ndarray:

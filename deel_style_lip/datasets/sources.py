@@ -138,4 +138,4 @@ def _read_tfds(name: str, image_size: Size | None, test_only: bool) -> Dataset:
     train = None if test_only and test else read("train")
     if not (train or test):
         raise ValueError(f"{name}: has no labelled split called train, test or validation.")
-    return Dataset(train, test)
+    return Dataset(train, test, classes=tuple(classes.tolist()))

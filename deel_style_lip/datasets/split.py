@@ -41,12 +41,14 @@ class Dataset:
         train: the training split, or all the samples of a source without splits.
         test: the test split.
         full_scale: the value of a white pixel, if the source says what it is.
+        classes: the class names, if the source gives them an order.
         notes: what reading did to the data, for the user to see.
     """
 
     train: Split | None
     test: Split | None
     full_scale: float | None = None
+    classes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
 
 

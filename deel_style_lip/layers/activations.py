@@ -41,7 +41,7 @@ class _Sort(LipschitzLayer):
     def _sort(self, x: Tensor) -> Tensor:
         size = self._group_size(x.shape[-1])
         if size != 2:
-            return _within_groups(functools.partial(ops.sort, axis=-1), x, size)
+            return _within_groups(_sorted, x, size)
         # Swapping where a pair is out of order is a permutation even for equal values, whose
         # gradients `minimum` and `maximum` would both send to one side.
         partner = _within_groups(functools.partial(ops.flip, axis=-1), x, 2)
@@ -102,6 +102,21 @@ class FullSort(_Sort):
 
     def __init__(self, data_format: str | None = None, **kwargs: Any) -> None:
         super().__init__(None, data_format, **kwargs)
+
+
+def _sorted(x: Tensor) -> Tensor:
+    """`ops.sort` on the last axis. TensorFlow's own gradient of it is five times slower."""
+    if keras.backend.is_keras_tensor(x) or not backend.TENSORFLOW:
+        return ops.sort(x, axis=-1)
+    negated, order = ops.top_k(-ops.stop_gradient(x), x.shape[-1])
+
+    def pull_back(upstream: Tensor) -> list[Tensor]:
+        rows = ops.reshape(order, (-1, x.shape[-1]))
+        sources = rows + x.shape[-1] * ops.arange(ops.shape(rows)[0], dtype=rows.dtype)[:, None]
+        flat = ops.segment_sum(ops.ravel(upstream), ops.ravel(sources), ops.size(sources))
+        return [ops.reshape(flat, ops.shape(upstream))]
+
+    return backend.with_gradient(-negated, [x], pull_back)
 
 
 def _within_groups(function: Callable[[Tensor], Tensor], x: Tensor, size: int) -> Tensor:

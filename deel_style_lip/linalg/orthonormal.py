@@ -4,6 +4,7 @@ Everything works on the tall side, so the only square matrices formed are of the
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 
@@ -42,8 +43,7 @@ class BjorckIteration:
     def retract(self, matrix: Tensor) -> Tensor:
         """Iterates to convergence without checking the result: usually in one step."""
         start = norms.tall(matrix)
-        # A step takes ‖E‖_F to at most reach^(order + 1), so the last one needs no new Gram matrix.
-        close_enough = (self._tolerance(start) / 2) ** (1 / (self.order + 1))
+        close_enough = self._close_enough(start, self.order)
 
         def advance(current: Tensor, _: Tensor, count: Tensor, safe: Tensor) -> tuple[Tensor, ...]:
             stepped, reach = self._step(current)
@@ -102,15 +102,28 @@ class BjorckIteration:
         """Returns the next iterate, and `reach`, an upper bound on ‖E‖₂ before the step."""
         residual = _residual(matrix)
         square = precise_matmul(residual, residual)
-        # Horner's rule in E², on the series less its leading I: order // 2 products in all.
-        powers = [_identity(matrix), residual, square]
-        terms = [0.0, *self._coefficients[1:]]
-        first = 2 * ((self.order - 1) // 2)
-        correction = _combination(terms[first:], powers)
+        reach = ops.sqrt(norms.frobenius(square))
+        series = functools.partial(self._series, [_identity(matrix), residual, square])
+        if self.order <= 2:
+            correction = series(self.order)
+        else:  # after a small optimizer step, the higher terms are below the tolerance
+            enough = reach <= self._close_enough(matrix, order=2)
+            correction = backend.branch(enough, lambda: series(2), lambda: series(self.order))
+        return matrix + precise_matmul(matrix, correction), reach
+
+    def _series(self, powers: list[Tensor], order: int) -> Tensor:
+        """The series less its leading I, from I, E and E², by Horner's rule in E²."""
+        terms = [0.0, *self._coefficients[1 : order + 1]]
+        first = 2 * ((order - 1) // 2)
+        total = _combination(terms[first:], powers)
         for index in range(first - 2, -1, -2):
             lower = _combination(terms[index : index + 2], powers)
-            correction = lower + precise_matmul(square, correction)
-        return matrix + precise_matmul(matrix, correction), ops.sqrt(norms.frobenius(square))
+            total = lower + precise_matmul(powers[2], total)
+        return total
+
+    def _close_enough(self, matrix: Tensor, order: int) -> float:
+        """The reach from which one step converges: it leaves ‖E‖_F ≤ reach^(order + 1)."""
+        return (self._tolerance(matrix) / 2) ** (1 / (order + 1))
 
     def _tolerance(self, matrix: Tensor) -> float:
         """No tighter than the rounding of the Gram matrix lets anything be."""

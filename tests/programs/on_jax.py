@@ -26,6 +26,9 @@ assert np.linalg.norm(jacobian, 2) <= lip.lipschitz_bound(model).value <= np.sqr
 gradient = jax.grad(lambda m: lip.linalg.power_iteration([m], 30)[0][0])(np.diag([3.0, 1.0]))
 np.testing.assert_allclose(gradient, np.diag([1, 0]), atol=1e-6)
 
+many = lip.certify(model, np.tile(x, (300, 1, 1, 1))).radii  # enough to be compiled
+np.testing.assert_allclose(many[-128:], callback.certificate.radii, atol=1e-5)
+
 lip.export_saved_model(model, sys.argv[1])
 served = tf.saved_model.load(sys.argv[1])
 np.testing.assert_allclose(served.serve(x)["radius"], callback.certificate.radii, atol=1e-5)
