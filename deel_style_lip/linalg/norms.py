@@ -66,10 +66,12 @@ def tall(matrix: Tensor, like: Tensor | None = None) -> Tensor:
 def gram(matrix: Tensor) -> Tensor:
     """WᵀW. Libraries sum a wide product in blocks, but a thin one in a single run."""
     rows, columns = matrix.shape
-    if columns >= 64 or rows <= 2 * _RUN:
-        return backend.precise_matmul(ops.transpose(matrix), matrix)
-    blocks = _blocks(matrix)
-    return _long_sum(backend.precise_matmul(ops.transpose(blocks, (0, 2, 1)), blocks))
+    if columns < 64 and rows > 2 * _RUN:
+        blocks = _blocks(matrix)
+        return _long_sum(backend.precise_matmul(ops.transpose(blocks, (0, 2, 1)), blocks))
+    if rows > _RUN**2:  # the run of those blocks is itself too long
+        return gram(matrix[: rows // 2]) + gram(matrix[rows // 2 :])
+    return backend.precise_matmul(ops.transpose(matrix), matrix)
 
 
 def _long_sum(x: Tensor) -> Tensor:

@@ -70,7 +70,7 @@ def test_a_deficient_kernel_recovers(rank, rng):
     np.testing.assert_allclose(oracles.singular_values(model.weights[0]), 1, atol=1e-4)
 
 
-@pytest.mark.parametrize("shape", [(8191, 1), (20011, 3), (8192, 64), (3, 8191)])
+@pytest.mark.parametrize("shape", [(8191, 1), (20011, 3), (8192, 64), (3, 8191), (40001, 64)])
 def test_long_sums_of_equal_terms_keep_the_constant(shape, rng):
     peaked = np.full(shape, 0.3)
     peaked[0, 0] = 1
