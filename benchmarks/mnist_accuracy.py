@@ -26,6 +26,7 @@ class Result:
     certified: float
     flipped_inside: int  # predictions that the attack changed within their radius
     flipped_at_double: int  # and within twice that, to show that the attack works
+    allowance: float  # the median of what rounding takes off a radius
     seconds: float
 
 
@@ -52,6 +53,14 @@ def attack(model: keras.Model, x: np.ndarray, classes: np.ndarray, radii: np.nda
         delta, wrong = step(delta)
         flipped |= wrong.numpy()
     return int(flipped.sum())
+
+
+def radii_without_allowance(model: keras.Model, x: np.ndarray) -> np.ndarray:
+    """For a model whose body has the constant 1."""
+    logits, head = np.asarray(model(x)), np.asarray(model.layers[-1].effective_kernel()).T
+    distances = np.linalg.norm(head[:, None] - head, axis=-1) + np.diag([np.nan] * len(head))
+    margins = logits.max(axis=1, keepdims=True) - logits
+    return np.nanmin(margins / distances[logits.argmax(axis=1)], axis=1)
 
 
 def run(
@@ -82,7 +91,9 @@ def run(
 
     found = lip.certify(model, x_test, y_test)
     inside, double = (attack(model, x_test, found.predictions, k * found.radii) for k in (1, 2))
-    return Result(found.accuracy, found.certified_accuracy(RADIUS), inside, double, seconds)
+    allowance = float(np.median(radii_without_allowance(model, x_test) - found.radii))
+    certified = found.certified_accuracy(RADIUS)
+    return Result(found.accuracy, certified, inside, double, allowance, seconds)
 
 
 if __name__ == "__main__":
