@@ -116,8 +116,11 @@ def trace(model: keras.Layer) -> Graph:
 
 
 def answers_for_itself(operation: Any) -> bool:
-    """Whether this is one of our layers. A subclass with a `call` of its own is not."""
-    return isinstance(operation, LipschitzLayer) and _has_known_call(operation)
+    """Whether this is one of our layers, and no subclass has changed it without a new `gain`."""
+    if not isinstance(operation, LipschitzLayer) or not _has_known_call(operation):
+        return False
+    latest = next(cls for cls in type(operation).__mro__ if {"forward", "gain"} & vars(cls).keys())
+    return "gain" in vars(latest)
 
 
 def operation_type(expression: Callable[[KerasTensor], KerasTensor]) -> type:

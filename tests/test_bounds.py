@@ -99,6 +99,11 @@ class Doubled(lip.layers.SpectralDense):
         return 2 * super().call(inputs)
 
 
+class DoubledInside(lip.layers.SpectralDense):
+    def forward(self, inputs):
+        return 2 * super().forward(inputs)
+
+
 class DoubledSequential(keras.Sequential):
     def call(self, inputs, training=None, mask=None):
         return 2 * super().call(inputs)
@@ -111,6 +116,7 @@ class DoubledSequential(keras.Sequential):
         lambda x: layers.Multiply(name="culprit")([x, x]),
         lambda x: layers.Dense(4, "exponential", name="culprit")(x),
         lambda x: Doubled(4, name="culprit")(x),
+        lambda x: DoubledInside(4, name="culprit")(x),
         lambda x: DoubledSequential([layers.Dense(2)], name="culprit")(x),
         lambda x: functional(layers.LayerNormalization(name="culprit"))(x),
     ],
