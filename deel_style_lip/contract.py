@@ -20,9 +20,10 @@ class Gain:
 
     Attributes:
         constant: a proven upper bound on its L2 Lipschitz constant, in each of its inputs.
-        roundings: how many floating-point roundings one output entry goes through, at most.
-            0 for an operation that only moves or selects values; `None` for as many as its
-            input has entries.
+        roundings: how many floating-point roundings one output entry goes through, at most,
+            weighted up if a partial result can exceed `constant` times the input. 0 for an
+            operation that only moves or selects values; `None` for as many as its input has
+            entries.
         stacks: whether it sets its inputs side by side, so that their changes add in squares.
         matrix: for x ↦ x @ matrix + bias, the matrix. A last layer that has one gets
             pairwise radii.

@@ -139,7 +139,10 @@ class Convolution(Operator):
     def gain(self, kernel: np.ndarray) -> Gain:
         by_matrix = self.overlap * norms.proven_norm(kernel.reshape(-1, kernel.shape[-1]))
         by_spectrum = spectrum.convolution_norm(kernel, self._tap_strides)
-        return Gain(min(by_matrix, by_spectrum), _roundings(kernel))
+        if not by_spectrum < by_matrix:
+            return Gain(by_matrix, _roundings(kernel))
+        # A partial sum applies a part of the kernel, which only `by_matrix` bounds.
+        return Gain(by_spectrum, math.ceil(_roundings(kernel) * by_matrix / by_spectrum))
 
     def stock_layer(self, **kwargs: Any) -> keras.Layer:
         by_rank = (keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)

@@ -52,7 +52,8 @@ def _convolution(call: Call) -> Gain:
         layer.dilation_rate,
     )
     gains = [operator.gain(part) for part in np.split(_kernel(call), layer.groups, axis=-1)]
-    return gains[int(np.argmax([gain.constant for gain in gains]))]
+    constant = float(np.max([gain.constant for gain in gains]))  # NaN, if any is
+    return Gain(constant, max(gain.roundings or 0 for gain in gains))
 
 
 def _relu(call: Call) -> Gain:

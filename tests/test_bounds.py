@@ -37,6 +37,14 @@ def test_random_convolutions(seed):
     assert truth <= lip.lipschitz_bound(model).value <= truth * (1.05, 2)[rank - 1]
 
 
+def test_rounding_covers_a_part_of_a_kernel_that_is_larger_than_the_whole():
+    kernel = np.array([1, 1, 1, -1, -1, -1, 1, -1, -1, 1, -1], "float32").reshape(-1, 1, 1)
+    gain = lip.operators.Convolution(1, (11,), (1,), "same", "channels_last", (1,)).gain(kernel)
+    largest_part = np.abs(kernel[kernel < 0].sum())  # the negative taps alone, on a flat input
+    assert gain.constant < largest_part
+    assert gain.roundings * gain.constant >= (len(kernel) + 5) * largest_part
+
+
 def shared_twice(x):
     layer = layers.Dense(4)
     return layer(layer(x))
