@@ -176,7 +176,23 @@ def _logits_graph(traced: Graph, outputs: int) -> Graph:
     )
     if softmax and outputs == 1:
         raise ValueError(f"Layer {last.name!r} is a softmax of one output, which is constant.")
-    return trimmed.without_last() if softmax or last.kind is keras.activations.sigmoid else traced
+    if softmax or last.kind is keras.activations.sigmoid:
+        return trimmed.without_last()
+    if outputs == 1:
+        _refuse_probability(trimmed)
+    return traced
+
+
+def _refuse_probability(traced: Graph) -> None:
+    """One output is read by its sign, but a reshaped or averaged sigmoid is decided at 0.5."""
+    for call in reversed(traced.calls):
+        if isinstance(call.operation, keras.Layer) and call.operation.weights:
+            return
+        if call.kind is keras.activations.sigmoid:
+            raise ValueError(
+                f"The one output comes from the sigmoid {call.name!r} through further layers, so "
+                "its threshold is not known. Make the sigmoid the last layer, or remove it."
+            )
 
 
 def _without_tail(traced: Graph) -> tuple[Graph, float]:

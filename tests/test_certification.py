@@ -102,6 +102,14 @@ def test_no_attack_refutes_a_certificate_after_fast_training(rng):
         delta = limit * tf.math.l2_normalize(delta, (1, 2, 3))
 
 
+def test_one_output_that_is_a_probability_is_not_read_by_its_sign():
+    squashed = [keras.Input((3, 1)), layers.Conv1D(1, 3, activation="sigmoid"), layers.Flatten()]
+    with pytest.raises(ValueError, match="sigmoid.*threshold"):
+        lip.certify(keras.Sequential(squashed), np.ones((1, 3, 1)))
+    with_head = keras.Sequential([*squashed, layers.Dense(1)])
+    assert lip.certify(with_head, np.ones((1, 3, 1))).radii > 0
+
+
 def test_ties_and_constant_models():
     tied = linear(np.ones((2, 2), "float32"), np.zeros(2))
     assert lip.certify(tied, [[1.0, 2.0]]).radii == [0]
