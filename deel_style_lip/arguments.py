@@ -22,25 +22,27 @@ def positive_number(name: str, value: Any, *, zero: bool = False, infinite: bool
     return float(value)
 
 
-def fraction(name: str, value: Any) -> float:
-    """Returns `value` as a float strictly between 0 and 1."""
-    if positive_number(name, value) >= 1:
+def fraction(name: str, value: Any, *, zero: bool = False) -> float:
+    """Returns `value` as a float strictly between 0 and 1; the flag also admits 0."""
+    if positive_number(name, value, zero=zero) >= 1:
         raise ValueError(f"`{name}` must be below 1, but received {value!r}.")
     return float(value)
 
 
-def positive_integer(name: str, value: Any) -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < 1:
-        raise ValueError(f"`{name}` must be an integer of at least 1, but received {value!r}.")
+def positive_integer(name: str, value: Any, least: int = 1) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(
+            f"`{name}` must be an integer of at least {least}, but received {value!r}."
+        )
     return int(value)
 
 
-def per_axis(name: str, value: int | Sequence[int], rank: int) -> tuple[int, ...]:
-    """Returns one positive integer for each of `rank` spatial axes."""
+def per_axis(name: str, value: int | Sequence[int], rank: int, least: int = 1) -> tuple[int, ...]:
+    """Returns one integer of at least `least` for each of `rank` spatial axes."""
     values = np.ravel(value).tolist() * (rank if np.ndim(value) == 0 else 1)
     if len(values) != rank:
         raise ValueError(f"`{name}` must be one integer or {rank}, but received {value!r}.")
-    return tuple(positive_integer(name, item) for item in values)
+    return tuple(positive_integer(name, item, least) for item in values)
 
 
 def one_of(name: str, value: Any, choices: Sequence[str]) -> str:

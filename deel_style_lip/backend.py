@@ -80,15 +80,34 @@ def tf32_possible() -> bool:
     )
 
 
-def precise_matmul(left: Tensor, right: Tensor) -> Tensor:
-    """A matrix product that is never rounded to TF32, whose 3e-4 would break a constraint."""
+def precise(product: Callable[[Tensor, Tensor], Tensor], left: Tensor, right: Tensor) -> Tensor:
+    """A product that is never rounded to TF32, whose 3e-4 would break a constraint."""
     if not TENSORFLOW:
         with full_precision():
-            return ops.matmul(left, right)
+            return product(left, right)
     if tf32_possible():  # TensorFlow's switch is global and is read when the graph runs
-        product = ops.matmul(ops.cast(left, "float64"), ops.cast(right, "float64"))
-        return ops.cast(product, left.dtype)
-    return ops.matmul(left, right)
+        return ops.cast(product(ops.cast(left, "float64"), ops.cast(right, "float64")), left.dtype)
+    return product(left, right)
+
+
+def precise_matmul(left: Tensor, right: Tensor) -> Tensor:
+    return precise(ops.matmul, left, right)
+
+
+def in_float64(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Computes `function` in float64, and rounds its result to the type of the first tensor."""
+
+    def widely(values: Sequence[Tensor]) -> Tensor:
+        return ops.cast(function(*(ops.cast(x, "float64") for x in values)), tensors[0].dtype)
+
+    if TENSORFLOW:
+        return widely(tensors)
+    # JAX has float64 only inside this context, which its backward pass would not be.
+    constants = [ops.stop_gradient(x) for x in tensors]
+    with jax.enable_x64(True):
+        exact = widely(constants)
+    rough = function(*tensors)
+    return exact + (rough - ops.stop_gradient(rough))
 
 
 @contextlib.contextmanager

@@ -90,3 +90,15 @@ def _joined(parts: list[Batch]) -> Batch:
         return parts[0]
     labels = [part[1] for part in parts if part[1] is not None]
     return np.concatenate([part[0] for part in parts]), np.concatenate(labels) if labels else None
+
+
+def finite(inputs: np.ndarray, dtype: str, first_index: int) -> np.ndarray:
+    """The batch in this dtype. An error counts the samples from `first_index`."""
+    if inputs.dtype.kind in "OSUc":
+        raise ValueError(f"Inputs must be real numbers, but have dtype {inputs.dtype}.")
+    with np.errstate(over="ignore"):
+        inputs = inputs.astype(dtype, copy=False)
+    good = np.isfinite(inputs).reshape(len(inputs), -1).all(axis=1)
+    if not good.all():
+        raise ValueError(f"Input {first_index + good.argmin()} holds NaN or infinity in {dtype}.")
+    return inputs

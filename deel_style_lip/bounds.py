@@ -1,17 +1,22 @@
 """A proven upper bound on the Lipschitz constant of a model."""
 
+import collections
 import dataclasses
 import decimal
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
+import numpy as np
 
-from deel_style_lip import arguments, graph, stock_rules
+from deel_style_lip import arguments, free_sizes, graph, stock_rules
 from deel_style_lip.contract import Gain
 from deel_style_lip.graph import Call, Graph
 from deel_style_lip.stock_rules import NoBound
+
+T = TypeVar("T")
 
 _registered: dict[Any, stock_rules.Rule] = {}
 
@@ -22,12 +27,20 @@ class UnboundedError(ValueError):
 
 @dataclasses.dataclass(frozen=True)
 class Share:
-    """One call's part in a bound: its own constant, and the bound from the input to its output."""
+    """One call's part in a bound.
+
+    Attributes:
+        constant: its own.
+        cumulative: the bound from the model's input to its output.
+        cost: the factor that it puts on the model's bound. In a chain that is its constant. A sum
+            adds what it gains over its larger input, and a branch counts by its share of the sum.
+    """
 
     name: str
     kind: str
     constant: float
     cumulative: float
+    cost: float
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -40,11 +53,18 @@ class LipschitzBound:
     def __float__(self) -> float:
         return self.value
 
+    def costliest(self, count: int = 5) -> list[Share]:
+        """The calls that raise the bound the most, in falling order."""
+        raising = [share for share in self.shares if share.cost > 1.001]
+        return sorted(raising, key=lambda share: -share.cost)[:count]
+
     def __repr__(self) -> str:
         rows = [("layer", "type", "constant", "from the input")]
         rows += [(s.name, s.kind, _upward(s.constant), _upward(s.cumulative)) for s in self.shares]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        if costliest := self.costliest():
+            lines.append("Costliest: " + ", ".join(f"{s.name} (x{s.cost:.4g})" for s in costliest))
         return "\n".join([f"Lipschitz bound (L2): {_upward(self.value)}", *lines])
 
 
@@ -92,41 +112,89 @@ def gains_of(traced: Graph) -> dict[Call, Gain]:
                 f"Input {tensor.name!r} must be a batch of floats with at least one feature axis, "
                 f"but has dtype {tensor.dtype} and shape {tensor.shape}."
             )
-    return {call: _gain(call) for call in traced.calls}
+    rules = {call: _refusing(call, _rule) for call in traced.calls}  # before any slow work
+    gains = {call: _refusing(call, functools.partial(_gain, rule)) for call, rule in rules.items()}
+    for call in free_sizes.unproven(traced, [call for call in gains if gains[call].broadcasts]):
+        raise _refusal(
+            call,
+            "the unknown sizes of its inputs may differ, and one of size 1 would be broadcast. "
+            "Give the model's input a fixed size",
+        )
+    return gains
 
 
 def bound_of(traced: Graph, gains: dict[Call, Gain]) -> LipschitzBound:
-    shares = []
+    incoming: dict[Call, list[float]] = {}
+    outgoing: dict[Call, float] = {}
 
     def visit(call: Call, bounds: list[float]) -> list[float]:
-        gain = gains[call]
-        bound = gain.of(bounds)
+        bound = gains[call].of(bounds)
         if [bound] != bounds:
-            bound *= 1 + len(bounds) * 2.0**-51  # for float64's own rounding
-        shares.append(Share(call.name, _kind_name(call), gain.constant, bound))
-        return [bound] * len(call.outputs)
+            bound *= 1 + len(bounds) * 2.0**-50  # for float64's own rounding
+        incoming[call], outgoing[call] = bounds, math.inf if math.isnan(bound) else bound
+        return [outgoing[call]] * len(call.outputs)
 
     outputs = traced.run([1.0] * len(keras.tree.flatten(traced.inputs)), visit)
     value = outputs[0] if len(outputs) == 1 else math.nextafter(math.hypot(*outputs), math.inf)
+    costs = _costs(traced, gains, incoming, outputs)
+    shares = (
+        Share(call.name, _kind_name(call), gains[call].constant, outgoing[call], costs[call])
+        for call in traced.calls
+    )
     return LipschitzBound(value, tuple(shares))
 
 
-def _gain(call: Call) -> Gain:
-    try:
-        gain = _rule(call)(call)
-        if not math.isfinite(gain.constant):
-            raise NoBound("its weights are not finite")
-    except NoBound as reason:
-        raise UnboundedError(
-            f"Cannot bound layer {call.name!r} ({_kind_name(call)}): {reason}."
-        ) from None
+def _costs(
+    traced: Graph, gains: dict[Call, Gain], incoming: dict[Call, list[float]], outputs: list[float]
+) -> dict[Call, float]:
+    """Walks back from the outputs, handing each input its share of the bound."""
+    shares: collections.defaultdict[int, float] = collections.defaultdict(float)
+
+    def hand_back(tensors: list[Any], gain: Gain, bounds: list[float], share: float) -> float:
+        """Returns what the operation gains over its largest input."""
+        largest = max(bounds)
+        sizes = [bound / largest if 0 < largest < math.inf else 1.0 for bound in bounds]
+        parts = (np.multiply(sizes, gain.weights or 1)) ** (2 if gain.stacks else 1)
+        for tensor, part in zip(tensors, parts / (parts.sum() or 1), strict=True):
+            shares[id(tensor)] += share * float(part)
+        return gain.of(sizes)
+
+    hand_back(keras.tree.flatten(traced.outputs), Gain(1.0, stacks=True), outputs, 1.0)
+    costs = {}
+    for call in reversed(traced.calls):
+        share = min(1.0, sum(shares[id(tensor)] for tensor in call.outputs))
+        costs[call] = hand_back(call.inputs, gains[call], incoming[call], share) ** share
+    return costs
+
+
+def _gain(rule: stock_rules.Rule, call: Call) -> Gain:
+    gain = rule(call)
+    if not math.isfinite(gain.constant):
+        raise NoBound("its weights are not finite")
     return gain
 
 
+def _refusing(call: Call, function: Callable[[Call], T]) -> T:
+    try:
+        return function(call)
+    except NoBound as reason:
+        raise _refusal(call, str(reason)) from None
+
+
+def _refusal(call: Call, reason: str) -> UnboundedError:
+    return UnboundedError(f"Cannot bound layer {call.name!r} ({_kind_name(call)}): {reason}.")
+
+
+def _own_gain(call: Call) -> Gain:
+    shapes = [tensor.shape for tensor in call.inputs]
+    return call.operation.gain(shapes if len(shapes) > 1 else shapes[0])
+
+
 def _rule(call: Call) -> stock_rules.Rule:
-    if graph.answers_for_itself(call.operation):
-        return lambda call: call.operation.gain(call.inputs[0].shape)
-    if call.kwargs.get("training") or call.kwargs.get("mask") is not None:
+    training = call.kwargs.get("training")
+    if graph.answers_for_itself(call.operation) and not (training and call.operation.trains_apart):
+        return _own_gain
+    if training or call.kwargs.get("mask") is not None:
         raise NoBound("it is called with `training=True` or with a mask")
     rule = _registered.get(call.kind) or stock_rules.RULES.get(call.kind)
     if rule is None:

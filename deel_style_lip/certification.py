@@ -126,7 +126,7 @@ def certify(
         if run is function and work > _ENTRIES_BEFORE_COMPILING:
             run = backend.compiled(function, function.input_shape, function.dtype)
         with backend.full_precision():
-            result = run(ops.convert_to_tensor(_finite(inputs, function.dtype, done)))
+            result = run(ops.convert_to_tensor(batches.finite(inputs, function.dtype, done)))
         radii.append(ops.convert_to_numpy(result["radius"]))
         predictions.append(ops.convert_to_numpy(result["prediction"]))
         done += len(inputs)
@@ -137,14 +137,3 @@ def certify(
         bound=function.bound,
         subject=("the float32 export of " if function.from_16_bits else "") + repr(model.name),
     )
-
-
-def _finite(inputs: np.ndarray, dtype: str, first_index: int) -> np.ndarray:
-    if inputs.dtype.kind in "OSUc":
-        raise ValueError(f"Inputs must be real numbers, but have dtype {inputs.dtype}.")
-    with np.errstate(over="ignore"):
-        inputs = inputs.astype(dtype, copy=False)
-    finite = np.isfinite(inputs).reshape(len(inputs), -1).all(axis=1)
-    if not finite.all():
-        raise ValueError(f"Input {first_index + finite.argmin()} holds NaN or infinity in {dtype}.")
-    return inputs

@@ -11,7 +11,7 @@ import numpy as np
 
 from deel_style_lip import arguments, export, files, graph
 from deel_style_lip.callbacks import CertificationCallback
-from deel_style_lip.contract import PACKAGE, LipschitzLayer, ScaledContainer
+from deel_style_lip.contract import LipschitzLayer, ScaledContainer, serializable
 from deel_style_lip.losses import MarginLoss
 from deel_style_lip.metrics import SignAccuracy
 
@@ -105,7 +105,7 @@ class _Container(ScaledContainer):
         return getattr(super(), method)
 
 
-@keras.saving.register_keras_serializable(PACKAGE)
+@serializable
 class Sequential(_Container, keras.Sequential):
     """A `keras.Sequential` with `condense()`, `vanilla_export()` and a model-wide constant.
 
@@ -141,7 +141,7 @@ class Sequential(_Container, keras.Sequential):
         return model
 
 
-@keras.saving.register_keras_serializable(PACKAGE)
+@serializable
 class Model(_Container, keras.Model):
     """A functional `keras.Model(inputs, outputs)`, with the additions of `Sequential`."""
 

@@ -3,15 +3,20 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
 
-from deel_style_lip import arguments, native
+from deel_style_lip import arguments, backend, native
 from deel_style_lip.backend import Shape, Tensor
 
-PACKAGE = "deel_style_lip"  # the prefix of our class names in saved files
+_Class = TypeVar("_Class", bound=type)
+
+
+def serializable(cls: _Class) -> _Class:
+    """Lets Keras load the class, whose name in saved files has this package's in front."""
+    return keras.saving.register_keras_serializable("deel_style_lip")(cls)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,15 +32,24 @@ class Gain:
         stacks: whether it sets its inputs side by side, so that their changes add in squares.
         matrix: for x ↦ x @ matrix + bias, the matrix. A last layer that has one gets
             pairwise radii.
+        weights: a factor on `constant` for each input, where they differ.
+        broadcasts: whether `constant` holds only while the inputs' unknown sizes are equal.
+        offset: the size, for each output entry, of a constant that is added inside and may cancel.
+            Its rounding does not cancel with it.
     """
 
     constant: float
     roundings: int | None = 0
     stacks: bool = False
     matrix: np.ndarray | None = None
+    weights: tuple[float, ...] = ()
+    broadcasts: bool = False
+    offset: float = 0.0
 
     def of(self, sizes: list[Any]) -> Any:
         """How far the output can move when the inputs move by `sizes`: floats or tensors."""
+        if self.weights:
+            sizes = [weight * size for weight, size in zip(self.weights, sizes, strict=True)]
         if self.stacks:
             return self.constant * sum(size * size for size in sizes) ** 0.5
         return self.constant * sum(sizes[1:], sizes[0])
@@ -61,11 +75,24 @@ class LipschitzLayer(keras.Layer, metaclass=abc.ABCMeta):
 
     @abc.abstractmethod
     def forward(self, inputs: Tensor) -> Tensor:
-        """The layer's function, before its activation."""
+        """The layer's function at inference, before its activation."""
 
     @abc.abstractmethod
     def gain(self, input_shape: Shape) -> Gain:
         """A proven bound on `forward` with the present weights."""
+
+    def forward_in_training(self, inputs: Tensor) -> Tensor:
+        """What replaces `forward` under `training=True`. No bound covers it."""
+        return self.forward(inputs)
+
+    @property
+    def trains_apart(self) -> bool:
+        """Whether the layer has a `forward_in_training` of its own."""
+        return type(self).forward_in_training is not LipschitzLayer.forward_in_training
+
+    def forward_shape(self, input_shape: Shape) -> Shape:
+        """The shape that `forward` returns."""
+        return tuple(self.compute_output_shape(input_shape))
 
     def frozen(self) -> Callable[[Tensor], Tensor]:
         """`forward` in stock Keras layers and ops, for symbolic and real tensors alike.
@@ -75,15 +102,34 @@ class LipschitzLayer(keras.Layer, metaclass=abc.ABCMeta):
         return self.forward
 
     def condense(self) -> None:
-        """Overwrites the free weights with the constrained ones. The function stays the same."""
+        """Overwrites the free weights with the constrained ones.
+
+        The function stays the same, to the tolerance of the constraint.
+        """
 
     def call(self, inputs: Tensor, training: bool | None = False) -> Tensor:
         with native.stock_graph(training is not True):  # an inference graph may be exported
-            outputs = self.forward(inputs)
+            outputs = self.forward_in_training(inputs) if training else self.forward(inputs)
         return outputs if self.activation is None else self.activation(outputs)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "k_coef_lip": self.k_coef_lip}
+
+    def _add_exact_weight(self, **kwargs: Any) -> keras.Variable:
+        """A weight on which the constant rests, so that it is float32 or more under any policy."""
+        dtype = backend.at_least_float32(self.variable_dtype)
+        return self.add_weight(**kwargs, dtype=dtype, autocast=False)
+
+    def _known_channels(self, input_shape: Shape, axis: int, multiple: int = 1) -> int:
+        channels = input_shape[axis] if len(input_shape) > 1 else None
+        if not channels or channels % multiple:
+            wanted = f"channel count divisible by {multiple}" if channels else "known channel count"
+            raise ValueError(
+                f"{type(self).__name__} needs a {wanted}, but layer {self.name!r} received "
+                f"{channels} channels, on axis {axis} of shape {tuple(input_shape)}. Change the "
+                "width of the layer before it."
+            )
+        return channels
 
 
 def scaled(x: Tensor, factor: float) -> Tensor:

@@ -16,7 +16,8 @@ def vanilla_export(model: keras.Layer) -> keras.Model:
     """Returns a new functional model that computes the same function without this package.
 
     Nested models are flattened, and weights are copied: the original is untouched. Layers under
-    a 16-bit policy become float32. Other layers are copied as they are, with any layers inside.
+    a 16-bit policy become float32, and image augmentations become identities. Other layers are
+    copied as they are, with any layers inside.
 
     >>> from deel_style_lip.layers import SpectralDense
     >>> plain = vanilla_export(keras.Sequential([keras.Input((3,)), SpectralDense(2)]))
@@ -53,6 +54,10 @@ def export_dtype(dtype: str) -> str:
 def _frozen(call: Call) -> Callable[..., Any]:
     operation = call.operation
     if graph.answers_for_itself(operation):
+        if call.kwargs.get("training") and operation.trains_apart:
+            raise ValueError(
+                f"Layer {call.name!r} is called with `training=True`, so it cannot be frozen."
+            )
         function = operation.frozen()
         return lambda inputs, training=None: function(inputs)
     if not isinstance(operation, keras.Layer):
@@ -60,6 +65,9 @@ def _frozen(call: Call) -> Callable[..., Any]:
     common = {"name": operation.name, "dtype": export_dtype(operation.variable_dtype)}
     if type(operation) is graph.ContainerScale:
         return keras.layers.Rescaling(operation.scale, **common)
+    if type(operation) in graph.AUGMENTATIONS and not call.kwargs.get("training"):
+        identity = keras.layers.Identity(**common)  # a copy would augment in a plain call
+        return lambda data, training=None: identity(data)
     if type(operation) is keras.layers.Lambda:  # its config holds code, which safe mode refuses
         return keras.layers.Lambda(operation.function, arguments=operation.arguments, **common)
     if type(operation) is keras.layers.Normalization:  # it applies cached values, not its weights

@@ -17,7 +17,23 @@ from deel_style_lip.contract import LipschitzLayer, ScaledContainer
 
 T = TypeVar("T")
 
-_FUSED = (keras.layers.Dense, keras.layers.Conv1D, keras.layers.Conv2D, keras.layers.Conv3D)
+
+def _stock(names: str) -> tuple[type, ...]:
+    return tuple(getattr(keras.layers, name) for name in names.split())
+
+
+# Identities at inference. Unlike dropout, they augment unless they are told `training=False`.
+AUGMENTATIONS = _stock(
+    """AugMix CutMix MixUp Mosaic RandAugment RandomBrightness RandomColorDegeneration
+    RandomColorJitter RandomContrast RandomCrop RandomElasticTransform RandomErasing RandomFlip
+    RandomGaussianBlur RandomGrayscale RandomHue RandomInvert RandomPerspective RandomPosterization
+    RandomRotation RandomSaturation RandomSharpness RandomShear RandomTranslation RandomZoom
+    Solarization"""
+)
+_FUSED = _stock(
+    """Dense Conv1D Conv2D Conv3D Conv1DTranspose Conv2DTranspose Conv3DTranspose DepthwiseConv1D
+    DepthwiseConv2D SeparableConv1D SeparableConv2D"""
+)
 _KNOWN_CALLS = (
     LipschitzLayer,
     ScaledContainer,
@@ -94,6 +110,17 @@ class ContainerScale(keras.layers.Rescaling):
 
 def trace(model: keras.Layer) -> Graph:
     """Lists the calls of a built model or layer, for any batch size. It changes nothing."""
+    inputs = declared_inputs(model)
+    calls: list[Call] = []
+    walk = _Walk(calls, "", training=False)
+    outputs = (
+        walk.enter(model, inputs) if _functional(model) is not None else walk.visit(model, inputs)
+    )
+    return Graph(inputs, _leading_to(outputs, calls), outputs)
+
+
+def declared_inputs(model: keras.Layer) -> Any:
+    """New symbolic inputs for a built model or layer, with a free batch size."""
     if not isinstance(model, keras.Layer):
         raise TypeError(f"Expected a Keras model or layer, but received {type(model).__name__}.")
     functional = _functional(model)
@@ -106,13 +133,15 @@ def trace(model: keras.Layer) -> Graph:
             f"{model.name!r} has no input shape yet. Start it with `keras.Input(shape)`, or call "
             "it on some data first."
         )
-    inputs = tree.map_structure(
+    return tree.map_structure(
         lambda x: KerasTensor((None, *x.shape[1:]), x.dtype, name=x.name), declared
     )
-    calls: list[Call] = []
-    walk = _Walk(calls, "", training=False)
-    outputs = walk.enter(model, inputs) if functional is not None else walk.visit(model, inputs)
-    return Graph(inputs, _leading_to(outputs, calls), outputs)
+
+
+def at_inference(model: keras.Layer, inputs: Any) -> Any:
+    """Calls a model or layer of one input as `predict` would."""
+    packed = tree.pack_sequence_as(declared_inputs(model), [inputs])
+    return model(packed, training=False) if model._call_has_training_arg else model(packed)
 
 
 def answers_for_itself(operation: Any) -> bool:
@@ -125,7 +154,7 @@ def answers_for_itself(operation: Any) -> bool:
 
 def operation_type(expression: Callable[[KerasTensor], KerasTensor]) -> type:
     """The class of the op that ends `expression`; Keras does not export these classes."""
-    return type(expression(KerasTensor((None, 1)))._keras_history.operation)
+    return type(expression(KerasTensor((None, 2)))._keras_history.operation)
 
 
 def assemble(inputs: Any, outputs: Any, name: str) -> keras.Model:
@@ -161,20 +190,34 @@ class _Walk:
         if _functional(operation) is not None and kwargs.get("mask") is None:
             inner = _Walk(self.calls, f"{name}/", training)
             return inner.enter(operation, args[0] if args else kwargs["inputs"])
+        if type(operation) is keras.layers.Pipeline and args and kwargs.get("mask") is None:
+            inner = _Walk(self.calls, f"{name}/", training)
+            return functools.reduce(lambda x, step: inner.visit(step, x), operation.layers, args[0])
         if training and isinstance(operation, keras.Layer) and operation._call_has_training_arg:
             kwargs["training"] = True
         bare = type(operation) in _FUSED or answers_for_itself(operation)
         result = operation.compute_output_spec(*args, **kwargs)
         # An operation may return its input's spec, and a run tells tensors apart by identity.
         result = tree.map_structure(lambda x: KerasTensor(x.shape, x.dtype), result)
-        self.calls.append(Call(name, operation, args, kwargs, result, bare))
         activation = operation.activation if bare else None
+        if isinstance(activation, keras.Layer) and isinstance(operation, LipschitzLayer):
+            (source,) = filter(_symbolic, (*args, *kwargs.values()))
+            result = KerasTensor(operation.forward_shape(source.shape), result.dtype)
+        self.calls.append(Call(name, operation, args, kwargs, result, bare))
         if activation is None or activation is keras.activations.linear:
             return result
         if not isinstance(activation, keras.Layer):
             label = f"{operation.name}_{getattr(activation, '__name__', 'activation')}"
             activation = keras.layers.Activation(activation, name=label, dtype=operation.dtype)
-        return dataclasses.replace(self, training=training).visit(activation, result)
+        elif not activation.built:  # a stock layer leaves that to the first real call
+            activation(result)
+        activated = dataclasses.replace(self, training=training).visit(activation, result)
+        if activated.shape != result.shape and not isinstance(operation, LipschitzLayer):
+            raise ValueError(
+                f"The activation of layer {name!r} changes the shape, which Keras does not expect "
+                "of one. Add it as a layer of its own."
+            )
+        return activated
 
     def enter(self, model: keras.Model, inputs: Any) -> Any:
         functional = _functional(model)

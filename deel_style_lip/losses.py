@@ -12,7 +12,7 @@ from keras import ops
 
 from deel_style_lip import arguments, backend, labels
 from deel_style_lip.backend import Tensor
-from deel_style_lip.contract import PACKAGE
+from deel_style_lip.contract import serializable
 
 __all__ = ["HKR", "KR", "HingeMargin", "MulticlassHKR", "MulticlassHinge", "MulticlassKR"]
 
@@ -95,7 +95,7 @@ def _kr(positive: Tensor, logits: Tensor) -> Tensor:
     return logits * (positive * weights[0] - negative * weights[1])
 
 
-@keras.saving.register_keras_serializable(PACKAGE)
+@serializable
 class KR(_KR):
     """E₊[f] − E₋[f]: for a 1-Lipschitz f, a lower bound on the classes' Wasserstein-1 distance.
 
@@ -107,7 +107,7 @@ class KR(_KR):
     """
 
 
-@keras.saving.register_keras_serializable(PACKAGE)
+@serializable
 class MulticlassKR(_KR):
     """`KR` of each class against the rest, averaged over the classes.
 
@@ -118,7 +118,7 @@ class MulticlassKR(_KR):
     multiclass = True
 
 
-@keras.saving.register_keras_serializable(PACKAGE)
+@serializable
 class HingeMargin(_Hinge):
     """E(`min_margin`/2 − y·f)₊ with y = ±1.
 
@@ -131,7 +131,7 @@ class HingeMargin(_Hinge):
     """
 
 
-@keras.saving.register_keras_serializable(PACKAGE)
+@serializable
 class MulticlassHinge(_Hinge):
     """`HingeMargin` of each class against the rest; among q classes the true one weighs q − 1.
 
@@ -142,7 +142,7 @@ class MulticlassHinge(_Hinge):
     multiclass = True
 
 
-@keras.saving.register_keras_serializable(PACKAGE)
+@serializable
 class HKR(_HKR):
     """`alpha`·`HingeMargin` − `KR`, for a model with one output or several binary ones.
 
@@ -156,7 +156,7 @@ class HKR(_HKR):
     """
 
 
-@keras.saving.register_keras_serializable(PACKAGE)
+@serializable
 class MulticlassHKR(_HKR):
     """`alpha`·`MulticlassHinge` − `MulticlassKR`, with the arguments of `HKR`.
 

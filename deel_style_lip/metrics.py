@@ -8,12 +8,12 @@ from keras import ops
 
 from deel_style_lip import labels
 from deel_style_lip.backend import Tensor
-from deel_style_lip.contract import PACKAGE
+from deel_style_lip.contract import serializable
 
 __all__ = ["SignAccuracy"]
 
 
-@keras.saving.register_keras_serializable(PACKAGE)
+@serializable
 class SignAccuracy(keras.metrics.Mean):
     """The share of samples whose outputs all have the sign of their labels.
 

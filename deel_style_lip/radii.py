@@ -18,9 +18,9 @@ from deel_style_lip import bounds, export, graph
 from deel_style_lip.backend import Tensor
 from deel_style_lip.contract import Gain, scaled
 from deel_style_lip.graph import Call, Graph
+from deel_style_lip.stock_rules.activations import SIGMOIDS, SOFTMAXES, softmax_axis
 
 MOST_CLASSES = 10_000  # the table of distances between classes grows with the square of this
-_SOFTMAXES = (keras.activations.softmax, keras.activations.log_softmax)
 _IDENTITIES = (  # on a tensor of shape (batch, classes)
     keras.activations.linear,
     keras.layers.Identity,
@@ -116,14 +116,17 @@ class RadiusFunction:
         if gain.roundings != 0:
             relative = self._unit * self._roundings(gain, inputs)
             for output in outputs:
-                output.error = error + relative * (gain.of([x.norm for x in inputs]) + output.norm)
+                sizes = gain.of([x.norm for x in inputs]) + output.norm
+                if gain.offset:
+                    sizes += gain.offset * ops.sqrt(output.entries)
+                output.error = error + relative * sizes
                 output.drift = drift + relative * 2 * bound
         return outputs
 
     def _roundings(self, gain: Gain, inputs: list["_Signal"]) -> Any:
         if gain.roundings is not None:
             return gain.roundings
-        return 16 + sum(ops.cast(math.prod(ops.shape(x.value)[1:]), self.dtype) for x in inputs)
+        return 16 + sum(x.entries for x in inputs)
 
 
 @dataclasses.dataclass
@@ -141,6 +144,10 @@ class _Signal:
     drift: Any
     dtype: str
     error: Any = 0.0
+
+    @property
+    def entries(self) -> Tensor:
+        return ops.cast(math.prod(ops.shape(self.value)[1:]), self.dtype)
 
     @functools.cached_property
     def norm(self) -> Tensor:
@@ -171,12 +178,10 @@ def _logits_graph(traced: Graph, outputs: int) -> Graph:
     if not trimmed.calls:
         return traced
     last = trimmed.calls[-1]
-    softmax = last.kind in _SOFTMAXES or (
-        last.kind is keras.layers.Softmax and np.ravel(last.operation.axis).tolist() in ([1], [-1])
-    )
+    softmax = last.kind in SOFTMAXES and np.ravel(softmax_axis(last)).tolist() in ([1], [-1])
     if softmax and outputs == 1:
         raise ValueError(f"Layer {last.name!r} is a softmax of one output, which is constant.")
-    if softmax or last.kind is keras.activations.sigmoid:
+    if softmax or last.kind in SIGMOIDS:
         return trimmed.without_last()
     if outputs == 1:
         _refuse_probability(trimmed)
@@ -188,7 +193,7 @@ def _refuse_probability(traced: Graph) -> None:
     for call in reversed(traced.calls):
         if isinstance(call.operation, keras.Layer) and call.operation.weights:
             return
-        if call.kind is keras.activations.sigmoid:
+        if call.kind in SIGMOIDS:
             raise ValueError(
                 f"The one output comes from the sigmoid {call.name!r} through further layers, so "
                 "its threshold is not known. Make the sigmoid the last layer, or remove it."

@@ -1,21 +1,7 @@
-import os
+import numpy as np
+import pytest
 
-os.environ["NO_GCE_CHECK"] = "true"  # TensorFlow Datasets: no cloud look-ups
-os.environ["MPLBACKEND"] = "agg"
-
-import keras  # noqa: E402
-import numpy as np  # noqa: E402
-import pytest  # noqa: E402
-
-import deel_style_lip as lip  # noqa: E402
-
-
-@pytest.fixture(autouse=True)
-def _seeded_and_reset():
-    keras.utils.set_random_seed(0)
-    yield
-    keras.config.set_dtype_policy("float32")
-    keras.config.set_image_data_format("channels_last")
+import deel_style_lip as lip
 
 
 @pytest.fixture

@@ -1,11 +1,15 @@
 """Float64 truths. Nothing here imports the library."""
 
+import functools
+import itertools
+
 import numpy as np
 import tensorflow as tf
+from scipy.sparse import linalg
 
 
 def singular_values(matrix):
-    return np.linalg.svd(np.asarray(matrix, np.float64), compute_uv=False)
+    return np.linalg.svd(np.asarray(matrix) * np.ones(1, np.float64), compute_uv=False)
 
 
 def polar(matrix):
@@ -25,6 +29,68 @@ def jacobian(function, sample):
 
 def norm_at(function, sample):
     return singular_values(jacobian(function, sample))[0]
+
+
+def linear_norm(function, shape):
+    """By Lanczos iteration, for a linear function that is too large to write out."""
+
+    def gram(vector):
+        x = tf.constant(vector.reshape(1, *shape), tf.float32)
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            energy = tf.nn.l2_loss(function(x))
+        return np.ravel(tape.gradient(energy, x)).astype(np.float64)
+
+    size = int(np.prod(shape))
+    start = np.random.default_rng(0).normal(size=size)
+    operator = linalg.LinearOperator((size, size), gram, dtype=np.float64)
+    return np.sqrt(linalg.eigsh(operator, 1, v0=start, tol=1e-4)[0][0])
+
+
+def convolution_matrix(kernel, sizes, strides, dilations, padding, groups=1, transposed=False):
+    """The matrix that takes a flat channels-last sample to the flat output, from the definition."""
+    kernel = np.asarray(kernel, np.float64)
+    axes = zip(sizes, kernel.shape, strides, dilations, strict=False)
+    selections = [_selections(*axis, padding, transposed) for axis in axes]
+    rows, columns = kernel.shape[-2], kernel.shape[-1] // groups
+    total = 0
+    for tap in itertools.product(*map(range, kernel.shape[:-2])):
+        channels = np.zeros((groups * rows, groups * columns))
+        for g in range(groups):
+            own = slice(g * columns, (g + 1) * columns)
+            channels[g * rows : (g + 1) * rows, own] = kernel[tap][:, own]
+        pixels = [selection[j] for selection, j in zip(selections, tap, strict=True)]
+        total = total + functools.reduce(np.kron, [*pixels, channels if transposed else channels.T])
+    return total
+
+
+def _selections(size, taps, stride, dilation, padding, transposed):
+    """For each tap on one axis, which input pixel it carries to which output pixel."""
+    extent = dilation * (taps - 1) + 1
+    if transposed:
+        count = (size - 1) * stride + max(extent, stride) if padding == "valid" else size * stride
+    else:
+        count = (size - extent) // stride + 1 if padding == "valid" else -(-size // stride)
+    before = {"valid": 0, "causal": extent - 1}.get(padding, max(extent - stride, 0) // 2)
+    if padding == "same" and not transposed:
+        before = max((count - 1) * stride + extent - size, 0) // 2
+
+    def source(place):
+        if padding == "circular":
+            return place % (size if transposed else count * stride)
+        if padding in ("reflect", "symmetric") and not 0 <= place < size:
+            edge = padding == "symmetric"
+            return -place - edge if place < 0 else 2 * size - 2 + edge - place
+        return place
+
+    selections = np.zeros((taps, count, size))
+    for tap, out in itertools.product(range(taps), range(count)):
+        place, misfit = out * stride + tap * dilation - before, 0
+        if transposed:
+            place, misfit = divmod(out + before - tap * dilation, stride)
+        if not misfit and 0 <= source(place) < size:
+            selections[tap, out, source(place)] = 1
+    return selections
 
 
 def central_differences(function, point, step=1e-6):

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
+import oracles
 
 import deel_style_lip as lip
 
@@ -44,6 +45,26 @@ def cnn(shape=(8, 8, 2)):
 def scramble(model, rng):
     model.set_weights([rng.normal(size=w.shape).astype(w.dtype) for w in model.get_weights()])
     return model
+
+
+def awkward_weights(shape, rng):
+    """Values that have broken other libraries' constraints."""
+    rows, columns = int(np.prod(shape[:-1])), shape[-1]
+    hollow = normal(rng, rows, columns)
+    hollow[:, 0] = 0
+    lopsided = np.eye(rows, columns)
+    lopsided[min(1, rows - 1), min(1, columns - 1)] = 10
+    orthogonal = oracles.polar(normal(rng, rows, columns))
+    matrices = [scale * normal(rng, rows, columns) for scale in (10, 1e-21, 1e30)]
+    matrices += [factor * orthogonal for factor in (1.00002, 1.01, 1.8)]
+    matrices += [np.outer(normal(rng, rows), normal(rng, columns)), hollow, lopsided]
+    matrices += [np.ones((rows, columns)), np.zeros((rows, columns))]
+    return [matrix.reshape(shape).astype("float32") for matrix in matrices]
+
+
+def functional(function, shape=(4,)):
+    inputs = keras.Input(shape)
+    return keras.Model(inputs, function(inputs))
 
 
 def blobs(rng, count=256, shape=(6,), classes=3):

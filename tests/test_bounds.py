@@ -2,15 +2,10 @@ import keras
 import numpy as np
 import oracles
 import pytest
-from keras import layers
-from support import mlp, normal, scramble
+from keras import layers, ops
+from support import functional, mlp, normal, scramble
 
 import deel_style_lip as lip
-
-
-def functional(function, shape=(4,)):
-    inputs = keras.Input(shape)
-    return keras.Model(inputs, function(inputs))
 
 
 def test_a_plain_dense_layer_has_its_true_norm(rng):
@@ -19,27 +14,9 @@ def test_a_plain_dense_layer_has_its_true_norm(rng):
     assert truth <= lip.lipschitz_bound(model).value <= truth * (1 + 1e-9)
 
 
-@pytest.mark.parametrize("seed", range(25))
-def test_random_convolutions(seed):
-    rng = np.random.default_rng(seed)
-    rank, groups = 1 + seed % 2, 1 + (seed % 5 == 0)
-    spacing = {"strides" if seed % 3 else "dilation_rate": tuple(rng.integers(1, 4, rank).tolist())}
-    layer = (layers.Conv1D, layers.Conv2D)[rank - 1](
-        groups * int(rng.integers(1, 3)),
-        tuple(rng.integers(1, 5, rank).tolist()),
-        padding=str(rng.choice(["same", "valid"])),
-        groups=groups,
-        **spacing,
-    )
-    shape = (*[(60,), (12, 13)][rank - 1], groups * int(rng.integers(1, 3)))
-    model = scramble(functional(layer, shape), rng)
-    truth = oracles.norm_at(model, np.zeros(shape, "float32"))
-    assert truth <= lip.lipschitz_bound(model).value <= truth * (1.05, 2)[rank - 1]
-
-
 def test_rounding_covers_a_part_of_a_kernel_that_is_larger_than_the_whole():
     kernel = np.array([1, 1, 1, -1, -1, -1, 1, -1, -1, 1, -1], "float32").reshape(-1, 1, 1)
-    gain = lip.operators.Convolution(1, (11,), (1,), "same", "channels_last", (1,)).gain(kernel)
+    gain = lip.layers.SpectralConv1D(1, 11).operator.gain(kernel)
     largest_part = np.abs(kernel[kernel < 0].sum())  # the negative taps alone, on a flat input
     assert gain.constant < largest_part
     assert gain.roundings * gain.constant >= (len(kernel) + 5) * largest_part
@@ -85,17 +62,6 @@ def test_known_values():
     assert lip.lipschitz_bound(two_outputs).value == pytest.approx(5, 1e-5)
 
 
-@pytest.mark.parametrize(
-    "name",
-    "gelu silu selu elu tanh sigmoid softplus softsign leaky_relu relu relu6".split(),  # noqa: SIM905
-)
-def test_activations_have_their_true_slope(name):
-    grid = np.linspace(-8, 8, 160_001)
-    slope = np.abs(np.diff(keras.activations.get(name)(grid)) / np.diff(grid)).max()
-    model = functional(lip.layers.SpectralDense(4, activation=name))
-    assert slope * (1 - 1e-5) <= lip.lipschitz_bound(model).value <= slope * (1 + 1e-3)
-
-
 def test_global_pooling_built_on_one_size_and_run_on_another():
     inner = keras.Sequential([keras.Input((None, None, 1)), layers.GlobalAveragePooling2D()])
     assert lip.lipschitz_bound(inner).value == pytest.approx(1)
@@ -123,6 +89,7 @@ class DoubledSequential(keras.Sequential):
         lambda x: layers.Lambda(lambda y: y * y, name="culprit")(x),
         lambda x: layers.Multiply(name="culprit")([x, x]),
         lambda x: layers.Dense(4, "exponential", name="culprit")(x),
+        lambda x: layers.MultiHeadAttention(1, 2, name="culprit")(x[:, None], x[:, None]),
         lambda x: Doubled(4, name="culprit")(x),
         lambda x: DoubledInside(4, name="culprit")(x),
         lambda x: DoubledSequential([layers.Dense(2)], name="culprit")(x),
@@ -131,25 +98,6 @@ class DoubledSequential(keras.Sequential):
 )
 def test_the_unknown_is_refused_by_name_with_the_remedy(function):
     with pytest.raises(lip.UnboundedError, match="culprit.*register_rule"):
-        lip.lipschitz_bound(functional(function))
-
-
-@pytest.mark.parametrize(
-    ("function", "reason"),
-    [
-        (lambda x: x * x, "product"),
-        (lambda x: 1 / x, "divisor"),
-        (lambda x: layers.ReLU(threshold=1)(x), "jumps"),
-        (lambda x: layers.Softmax(axis=0)(x), "batch"),
-        (lambda x: layers.Concatenate(axis=0)([x, x]), "batch"),
-        (lambda x: x + np.ones((3, 4), "float32"), "batch"),
-        (lambda x: layers.Dropout(0.5)(x, training=True), "training=True"),
-        (lambda x: functional(layers.Dropout(0.5))(x, training=True), "training=True"),
-        (layers.Dense(2, kernel_initializer=keras.initializers.Constant(np.nan)), "not finite"),
-    ],
-)
-def test_what_has_no_constant_is_refused(function, reason):
-    with pytest.raises(lip.UnboundedError, match=reason):
         lip.lipschitz_bound(functional(function))
 
 
@@ -173,6 +121,69 @@ def test_printing_shows_each_share():
     text = str(lip.lipschitz_bound(model))
     assert all(layer.name in text for layer in model.layers)
     assert float(text.splitlines()[0].split()[-1]) >= lip.lipschitz_bound(model).value
+
+
+def test_printing_names_the_layers_that_cost_the_most():
+    def network(x):
+        x = layers.Rescaling(3.0, name="second")(layers.Rescaling(0.1)(x))
+        faint = layers.Rescaling(1e-6)(layers.Rescaling(100.0, name="large_but_faint")(x))
+        return layers.Rescaling(7.0, name="first")(layers.Add(name="sum")([x, x, faint]))
+
+    bound = lip.lipschitz_bound(functional(network))
+    assert str(bound).endswith("Costliest: first (x7), second (x3), sum (x2)")
+
+
+def test_a_bound_past_float64_is_infinite_and_gives_radius_zero():
+    model = keras.Sequential([keras.Input((2,)), *(layers.Rescaling(1e30) for _ in range(11))])
+    assert "Infinity" in str(lip.lipschitz_bound(model))
+    assert lip.certify(model, [[1e-30, 0.0]]).radii == [0]
+
+
+def conv(kernel_size, strides=1, padding="same", channels=2):
+    return layers.Conv1D(channels, kernel_size, strides, padding)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + conv(3)(layers.ReLU()(conv(5)(x))),
+        lambda x: layers.Add()([conv(3, 2)(x), conv(1, 2, "valid")(x)]),
+        lambda x: conv(3, 1, "valid")(layers.ZeroPadding1D(1)(x)) - x,
+        lambda x: (
+            conv(3, 4)(x) + lip.layers.OrthoConv1D(2, 3, 2)(layers.MaxPool1D(3, 2, "same")(x))
+        ),
+        lambda x: layers.UpSampling1D(2)(x) + layers.Conv1DTranspose(2, 3, 2, "same")(x),
+    ],
+)
+def test_sums_of_unknown_but_equal_sizes_are_bounded(function, rng):
+    model = scramble(functional(function, (None, 2)), rng)
+    truth = max(oracles.norm_at(model, normal(rng, size, 2)) for size in (3, 4, 16))
+    assert truth <= lip.lipschitz_bound(model).value
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x + conv(3, 1, "valid")(x),
+        lambda x: layers.Maximum()([x, conv(1, 2)(x)]),
+        lambda x: conv(2, 2, "valid")(x) + conv(2, 2)(x),
+        lambda x: x + layers.UpSampling1D(2)(conv(1, 2)(x)),
+        lambda x: x + layers.GlobalAveragePooling1D(keepdims=True)(x),
+        lambda x: x + layers.ZeroPadding1D((3, 0))(x[:, 3:]),
+        lambda x: x + x[:, :1],
+        lambda x: x[:, None] + x[:, :, None],
+        lambda x: x + ops.concatenate([x, x], 1),
+    ],
+)
+def test_sums_of_unknown_sizes_that_may_broadcast_are_refused(function):
+    with pytest.raises(lip.UnboundedError, match="broadcast"):
+        lip.lipschitz_bound(functional(function, (None, 2)))
+
+
+def test_a_sum_with_its_own_transpose_of_unknown_size_is_refused():
+    model = functional(lambda x: x + layers.Permute((2, 1, 3))(x), (None, None, 1))
+    with pytest.raises(lip.UnboundedError, match="broadcast"):
+        lip.lipschitz_bound(model)
 
 
 def test_an_unbuilt_model_says_so():

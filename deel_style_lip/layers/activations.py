@@ -1,133 +1,176 @@
-"""Activations that sort, and so keep the norm of every gradient."""
+"""Activations that fold space along a line, instead of sorting."""
 
-import functools
-from collections.abc import Callable
+import math
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments, backend, operators
 from deel_style_lip.backend import Shape, Tensor
-from deel_style_lip.contract import PACKAGE, Gain, LipschitzLayer, scaled, scaling_gain
+from deel_style_lip.contract import (
+    Gain,
+    LipschitzLayer,
+    rounded_up,
+    scaled,
+    scaling_gain,
+    serializable,
+)
+from deel_style_lip.layers.channelwise import ChannelsLayer
 
 
-class _Sort(LipschitzLayer):
-    """Sorts groups of `n` adjacent channels, or all of them if `n` is `None`."""
+@serializable
+class Abs(LipschitzLayer):
+    """The absolute value, whose slope is ±1 even at 0.
 
-    def __init__(self, n: int | None, data_format: str | None, **kwargs: Any) -> None:
+    Args:
+        **kwargs: `k_coef_lip`, which scales the output, and the usual arguments of a layer.
+
+    >>> ops.convert_to_numpy(Abs()(ops.array([[-2.0, 1.0]])))
+    array([[2., 1.]], dtype=float32)
+    """
+
+    def __init__(self, **kwargs: Any) -> None:
         super().__init__(**kwargs)
-        self.n = None if n is None else arguments.positive_integer("n", n)
-        self.data_format = arguments.image_data_format(data_format)
-        self.input_spec = keras.InputSpec(min_ndim=2)
         self.supports_masking = True
 
-    def build(self, input_shape: Shape) -> None:
-        self._group_size(input_shape[operators.channel_axis(self.data_format)])
-
     def forward(self, inputs: Tensor) -> Tensor:
-        return scaled(operators.in_layout(self.data_format, self._sort, inputs), self.k_coef_lip)
+        return scaled(ops.where(inputs < 0, -inputs, inputs), self.k_coef_lip)
 
     def gain(self, input_shape: Shape) -> Gain:
         return scaling_gain(self.k_coef_lip)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return input_shape
-
-    def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "data_format": self.data_format}
-
-    def _sort(self, x: Tensor) -> Tensor:
-        size = self._group_size(x.shape[-1])
-        if size != 2:
-            return _within_groups(_sorted, x, size)
-        # Swapping where a pair is out of order is a permutation even for equal values, whose
-        # gradients `minimum` and `maximum` would both send to one side.
-        partner = _within_groups(functools.partial(ops.flip, axis=-1), x, 2)
-        signs = np.resize([1, -1], x.shape[-1]).astype(backend.dtype_of(x))
-        return ops.where((x - partner) * signs > 0, partner, x)
-
-    def _group_size(self, channels: int | None) -> int:
-        if channels is None or channels % (self.n or 1):
-            wanted = f"channel count divisible by n={self.n}" if self.n else "known channel count"
-            raise ValueError(
-                f"{type(self).__name__} needs a {wanted}, but layer {self.name!r} received "
-                f"{channels} channels. Change the width of the layer before it."
-            )
-        return self.n or channels
+        return tuple(input_shape)
 
 
-@keras.saving.register_keras_serializable(PACKAGE)
-class GroupSort(_Sort):
-    """Sorts each group of `n` adjacent channels, in rising order (Anil et al., 2019).
+@serializable
+class CReLU(ChannelsLayer):
+    """[relu(x), relu(−x)], which doubles the channels and keeps the norm. deel-lip's `MaxMin`.
 
     Args:
-        n: the group size, which must divide the channel count. `None` sorts all channels.
         data_format: `"channels_last"` or `"channels_first"`; by default Keras's global setting.
         **kwargs: `k_coef_lip`, which scales the output, and the usual arguments of a layer.
 
-    Shapes: any input of rank 2 or more, unchanged.
-
-    >>> ops.convert_to_numpy(GroupSort(3)(ops.array([[3.0, 1.0, 2.0, 0.0, 9.0, 4.0]])))
-    array([[1., 2., 3., 0., 4., 9.]], dtype=float32)
+    >>> ops.convert_to_numpy(CReLU()(ops.array([[-2.0, 1.0]]))) + 0
+    array([[0., 1., 2., 0.]], dtype=float32)
     """
 
-    def __init__(self, n: int | None = None, data_format: str | None = None, **kwargs: Any) -> None:
-        super().__init__(n, data_format, **kwargs)
+    def gain(self, input_shape: Shape) -> Gain:
+        return scaling_gain(self.k_coef_lip)
+
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
+        channels = self._known_channels(input_shape, self._channel_axis)
+        return self._with_sizes(input_shape, self._sizes(input_shape), 2 * channels)
+
+    def _transform(self, x: Tensor, *parameters: Tensor) -> Tensor:
+        negative = ops.where(x < 0, x, 0)  # at 0 the gradient passes through the first half
+        return ops.concatenate([x - negative, -negative], axis=-1)
+
+
+@serializable
+class ConstPReLU(ChannelsLayer):
+    """x where it is positive, else α·x, with a learnt α in [−1, 1] for each channel.
+
+    Args:
+        data_format: `"channels_last"` or `"channels_first"`; by default Keras's global setting.
+        alpha_initializer: the starting α. At −1 or 1 the layer keeps the norm.
+        **kwargs: `k_coef_lip`, which scales the output, and the usual arguments of a layer.
+
+    >>> layer = ConstPReLU(alpha_initializer=keras.initializers.Constant(-3))
+    >>> ops.convert_to_numpy(layer(ops.array([[-2.0, 1.0]])))
+    array([[2., 1.]], dtype=float32)
+    """
+
+    def __init__(
+        self, *, data_format: str | None = None, alpha_initializer: Any = "zeros", **kwargs: Any
+    ) -> None:
+        super().__init__(data_format, **kwargs)
+        self.alpha_initializer = keras.initializers.get(alpha_initializer)
+        self.supports_masking = True
+
+    def build(self, input_shape: Shape) -> None:
+        channels = self._known_channels(input_shape, self._channel_axis)
+        self.input_spec.axes = {self._channel_axis: channels}
+        self.alpha = self._add_exact_weight(
+            name="alpha", shape=(channels,), initializer=self.alpha_initializer, constraint=_clipped
+        )
+
+    def gain(self, input_shape: Shape) -> Gain:
+        return Gain(rounded_up(self.k_coef_lip), roundings=2)
+
+    def condense(self) -> None:
+        self.alpha.assign(_clipped(self.alpha))
 
     def get_config(self) -> dict[str, Any]:
-        return {**super().get_config(), "n": self.n}
+        initializer = keras.initializers.serialize(self.alpha_initializer)
+        return {**super().get_config(), "alpha_initializer": initializer}
+
+    def _parameters(self) -> list[Tensor]:
+        return [_clipped(self.alpha)]
+
+    def _transform(self, x: Tensor, *parameters: Tensor) -> Tensor:
+        return ops.where(x < 0, x * parameters[0], x)
 
 
-@keras.saving.register_keras_serializable(PACKAGE)
-class GroupSort2(_Sort):
-    """`GroupSort` on pairs: the fastest of the family, and the usual choice.
+@serializable
+class PReLUlip(ConstPReLU):
+    """`ConstPReLU` under deel-lip's name."""
 
-    >>> ops.convert_to_numpy(GroupSort2()(ops.array([[3.0, 1.0, 0.0, 2.0]])))
-    array([[1., 3., 0., 2.]], dtype=float32)
+    def __init__(self, k_coef_lip: float = 1.0, **kwargs: Any) -> None:
+        super().__init__(k_coef_lip=k_coef_lip, **kwargs)
+
+
+@serializable
+class Householder(ChannelsLayer):
+    """Reflects pairs of channels to one side of a learnt line (Singla et al., arXiv 2108.04062).
+
+    Channel i of the first half is paired with channel i of the second, and their line is at the
+    angle θ/2. The Jacobian is orthogonal everywhere.
+
+    Args:
+        data_format: `"channels_last"` or `"channels_first"`; by default Keras's global setting.
+        theta_initializer: the starting θ; by default π/2, which sorts each pair.
+        **kwargs: `k_coef_lip`, which scales the output, and the usual arguments of a layer.
+
+    >>> ops.convert_to_numpy(Householder()(ops.array([[3.0, 1.0]]))).round(5)
+    array([[1., 3.]], dtype=float32)
     """
 
-    def __init__(self, data_format: str | None = None, **kwargs: Any) -> None:
-        super().__init__(2, data_format, **kwargs)
+    def __init__(
+        self, data_format: str | None = None, *, theta_initializer: Any = None, **kwargs: Any
+    ) -> None:
+        super().__init__(data_format, **kwargs)
+        default = keras.initializers.Constant(math.pi / 2)
+        self.theta_initializer = keras.initializers.get(theta_initializer or default)
+        self.supports_masking = True
+
+    def build(self, input_shape: Shape) -> None:
+        channels = self._known_channels(input_shape, self._channel_axis, multiple=2)
+        self.input_spec.axes = {self._channel_axis: channels}
+        self.theta = self._add_exact_weight(
+            name="theta", shape=(channels // 2,), initializer=self.theta_initializer
+        )
+
+    def gain(self, input_shape: Shape) -> Gain:
+        squares = sum(np.asarray(part, np.float64) ** 2 for part in self._parameters())
+        stretch = float(np.maximum(1, 2 * np.max(squares) - 1))
+        return Gain(rounded_up(self.k_coef_lip * stretch), roundings=8)
+
+    def get_config(self) -> dict[str, Any]:
+        initializer = keras.initializers.serialize(self.theta_initializer)
+        return {**super().get_config(), "theta_initializer": initializer}
+
+    def _parameters(self) -> list[Tensor]:
+        """The unit normal of each line. Libraries give up on the sine of a huge angle."""
+        half = ops.clip(self.theta, -1e4, 1e4) / 2
+        return [ops.sin(half), -ops.cos(half)]
+
+    def _transform(self, x: Tensor, *parameters: Tensor) -> Tensor:
+        (first, second), (across, up) = ops.split(x, 2, axis=-1), parameters
+        beyond = ops.relu(first * across + second * up)
+        return ops.concatenate([first - beyond * (2 * across), second - beyond * (2 * up)], -1)
 
 
-@keras.saving.register_keras_serializable(PACKAGE)
-class FullSort(_Sort):
-    """`GroupSort` on all channels at once.
-
-    >>> ops.convert_to_numpy(FullSort()(ops.array([[3.0, 1.0, 0.0, 2.0]])))
-    array([[0., 1., 2., 3.]], dtype=float32)
-    """
-
-    def __init__(self, data_format: str | None = None, **kwargs: Any) -> None:
-        super().__init__(None, data_format, **kwargs)
-
-
-def _sorted(x: Tensor) -> Tensor:
-    """`ops.sort` on the last axis. TensorFlow's own gradient of it is five times slower."""
-    if keras.backend.is_keras_tensor(x) or not backend.TENSORFLOW:
-        return ops.sort(x, axis=-1)
-    negated, order = ops.top_k(-ops.stop_gradient(x), x.shape[-1])
-
-    def pull_back(upstream: Tensor) -> list[Tensor]:
-        rows = ops.reshape(order, (-1, x.shape[-1]))
-        sources = rows + x.shape[-1] * ops.arange(ops.shape(rows)[0], dtype=rows.dtype)[:, None]
-        flat = ops.segment_sum(ops.ravel(upstream), ops.ravel(sources), ops.size(sources))
-        return [ops.reshape(flat, ops.shape(upstream))]
-
-    return backend.with_gradient(-negated, [x], pull_back)
-
-
-def _within_groups(function: Callable[[Tensor], Tensor], x: Tensor, size: int) -> Tensor:
-    """Applies a function of the last axis to each group of `size` channels."""
-    groups = x.shape[-1] // size
-    if groups == 1:
-        return function(x)
-    if None not in tuple(x.shape[1:]):
-        return ops.reshape(function(ops.reshape(x, (-1, size))), (-1, *x.shape[1:]))
-    if not keras.backend.is_keras_tensor(x):
-        return ops.reshape(function(ops.reshape(x, (-1, size))), ops.shape(x))
-    # An export with free sizes: a symbolic tensor cannot be reshaped to its own unknown shape.
-    stacked = function(ops.stack(ops.split(x, groups, axis=-1), axis=-2))
-    return ops.concatenate(ops.unstack(stacked, axis=-2), axis=-1)
+def _clipped(alpha: Tensor) -> Tensor:
+    return ops.clip(alpha, -1, 1)

@@ -2,14 +2,12 @@
 
 from typing import Any
 
-import keras
-
 from deel_style_lip import arguments, operators, parametrizations
-from deel_style_lip.contract import PACKAGE
+from deel_style_lip.contract import serializable
 from deel_style_lip.layers.kernel import KernelLayer, SpectralLayer
 
 
-@keras.saving.register_keras_serializable(PACKAGE)
+@serializable
 class SpectralDense(SpectralLayer):
     """A dense layer whose kernel has all its singular values at `k_coef_lip`.
 
@@ -31,12 +29,11 @@ class SpectralDense(SpectralLayer):
     def __init__(
         self, units: int, activation: Any = None, use_bias: bool = True, **kwargs: Any
     ) -> None:
-        operator = operators.Dense(arguments.positive_integer("units", units))
+        operator = operators.Dense(units=arguments.positive_integer("units", units))
         super().__init__(operator, activation=activation, use_bias=use_bias, **kwargs)
-        self.units = operator.units
 
 
-@keras.saving.register_keras_serializable(PACKAGE)
+@serializable
 class FrobeniusDense(KernelLayer):
     """A dense layer with weight vectors of norm `k_coef_lip`: the usual last layer.
 
@@ -66,10 +63,9 @@ class FrobeniusDense(KernelLayer):
         disjoint_neurons: bool = True,
         **kwargs: Any,
     ) -> None:
-        operator = operators.Dense(arguments.positive_integer("units", units))
+        operator = operators.Dense(units=arguments.positive_integer("units", units))
         constraint = parametrizations.Frobenius(by_column=bool(disjoint_neurons))
         super().__init__(operator, constraint, activation=activation, use_bias=use_bias, **kwargs)
-        self.units = operator.units
         self.disjoint_neurons = constraint.by_column
 
     def get_config(self) -> dict[str, Any]:

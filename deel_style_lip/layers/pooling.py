@@ -1,22 +1,42 @@
 """Pooling, scaled so that its constant is `k_coef_lip`."""
 
 import abc
+import functools
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import keras
 from keras import ops
 
-from deel_style_lip import arguments, backend, operators
+from deel_style_lip import arguments, backend
 from deel_style_lip.backend import Shape, Tensor
-from deel_style_lip.contract import PACKAGE, Gain, LipschitzLayer, rounded_up, scaled
+from deel_style_lip.contract import Gain, rounded_up, scaled, serializable
+from deel_style_lip.layers.channelwise import ChannelsLayer
 from deel_style_lip.linalg import norms
+from deel_style_lip.operators import borders, layout
 
 
-class _Pooling2D(LipschitzLayer):
-    """A pooling over windows of n pixels, whose constant on one window is 1/√n."""
+class Pooling(ChannelsLayer):
+    """A pooling over `rank` axes, which computes in at least float32: 300² overflows float16."""
 
+    rank: ClassVar[int]
+
+    def __init__(self, data_format: str | None = None, **kwargs: Any) -> None:
+        super().__init__(data_format, **kwargs)
+        self.input_spec = keras.InputSpec(ndim=self.rank + 2)
+
+    @abc.abstractmethod
+    def _pool(self, x: Tensor) -> Tensor:
+        """Pools a channels-last tensor, with a constant of 1."""
+
+    def _transform(self, x: Tensor, *parameters: Tensor) -> Tensor:
+        dtype = backend.dtype_of(x)
+        wide = backend.at_least_float32(dtype)
+        return self._pool(x) if dtype == wide else ops.cast(self._pool(ops.cast(x, wide)), dtype)
+
+
+class _Windows(Pooling):
     def __init__(
         self,
         pool_size: int | Sequence[int] = 2,
@@ -25,31 +45,18 @@ class _Pooling2D(LipschitzLayer):
         data_format: str | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__(**kwargs)
-        self.pool_size = arguments.per_axis("pool_size", pool_size, 2)
-        self.strides = arguments.per_axis("strides", pool_size if strides is None else strides, 2)
+        super().__init__(data_format, **kwargs)
+        strides = pool_size if strides is None else strides
+        self.pool_size = arguments.per_axis("pool_size", pool_size, self.rank)
+        self.strides = arguments.per_axis("strides", strides, self.rank)
         self.padding = arguments.one_of("padding", padding, ("valid",))
-        self.data_format = arguments.image_data_format(data_format)
-        self.input_spec = keras.InputSpec(ndim=4)
-
-    @abc.abstractmethod
-    def _pool(self, x: Tensor) -> Tensor:
-        """Pools a channels-last tensor."""
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        overlap = operators.window_overlap(self.pool_size, self.strides)
-        factor = self.k_coef_lip * math.sqrt(math.prod(self.pool_size)) / overlap
-        dtype = backend.dtype_of(inputs)
-        wide = backend.at_least_float32(dtype)  # 300² overflows float16
-        x = inputs if dtype == wide else ops.cast(inputs, wide)
-        outputs = scaled(operators.in_layout(self.data_format, self._pool, x), factor)
-        return outputs if dtype == wide else ops.cast(outputs, dtype)
 
     def gain(self, input_shape: Shape) -> Gain:
-        return Gain(rounded_up(self.k_coef_lip), roundings=math.prod(self.pool_size) + 4)
+        return Gain(rounded_up(self.k_coef_lip), roundings=math.prod(self.pool_size) + 6)
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
-        return keras.layers.AveragePooling2D(**self._geometry()).compute_output_shape(input_shape)
+        stock = getattr(keras.layers, f"AveragePooling{self.rank}D")
+        return stock(**self._geometry()).compute_output_shape(input_shape)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **self._geometry()}
@@ -59,15 +66,65 @@ class _Pooling2D(LipschitzLayer):
         return {name: getattr(self, name) for name in names}
 
     def _mean(self, x: Tensor) -> Tensor:
+        if self.rank == 3 and backend.dtype_of(x) == "float64":  # TensorFlow has no such op
+            return self._by_axis(lambda parts: sum(parts[1:], parts[0]) / len(parts), x)
         return ops.average_pool(x, self.pool_size, self.strides, self.padding, "channels_last")
 
+    def _by_axis(self, combine: Callable[[list[Tensor]], Tensor], x: Tensor) -> Tensor:
+        """Pools one axis after another; `combine` gets the pixels at each place in the window."""
+        for axis, window in enumerate(zip(self.pool_size, self.strides, strict=True), 1):
+            x = combine(layout.taps(x, axis, *window))
+        return x
 
-@keras.saving.register_keras_serializable(PACKAGE)
-class ScaledAveragePooling2D(_Pooling2D):
+    def _rescaled(self, pooled: Tensor, exponent: float) -> Tensor:
+        """Scales to 1 a pooling whose constant on one window of n pixels is n^`exponent`."""
+        overlap = borders.window_overlap(self.pool_size, self.strides)
+        return scaled(pooled, math.prod(self.pool_size) ** -exponent / overlap)
+
+
+class _Average(_Windows):
+    def _pool(self, x: Tensor) -> Tensor:
+        return self._rescaled(self._mean(x), -0.5)
+
+
+class _L2Norm(_Windows):
+    def _pool(self, x: Tensor) -> Tensor:
+        return self._rescaled(norms.safe_sqrt(self._mean(ops.square(x))), -0.5)
+
+
+class _PNorm(_Windows):
+    def __init__(self, *args: Any, p: float = 2.0, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.p = arguments.positive_number("p", float(p) if p == "inf" else p, infinite=True)
+        if self.p < 1:
+            raise ValueError(f"`p` must be at least 1 to have a constant, but received {p!r}.")
+
+    def gain(self, input_shape: Shape) -> Gain:
+        return Gain(rounded_up(self.k_coef_lip), roundings=sum(self.pool_size) + 40 * self.rank)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "p": self.p if self.p < math.inf else "inf"}  # as JSON
+
+    def _pool(self, x: Tensor) -> Tensor:
+        pooled = self._by_axis(self._norm, ops.abs(x))  # a norm of norms is the whole one
+        return self._rescaled(pooled, max(0.0, 1 / self.p - 0.5))
+
+    def _norm(self, parts: list[Tensor]) -> Tensor:
+        largest = functools.reduce(ops.maximum, parts)
+        if self.p == math.inf:
+            return largest
+        unit = norms.nonzero(ops.stop_gradient(largest))  # so that no power overflows
+        first, *others = (ops.power(part / unit, self.p) for part in parts)
+        root = ops.power(norms.nonzero(sum(others, first)), 1 / self.p)
+        return ops.where(ops.equal(largest, 0), 0.0, root * unit)
+
+
+@serializable
+class ScaledAveragePooling2D(_Average):
     """The sum of each window, divided by the root of its size.
 
     Args:
-        pool_size: the window, as one integer or two.
+        pool_size: the window, as one integer or one for each axis.
         strides: the step between windows; by default `pool_size`. If windows overlap, the output
             is also divided by √∏⌈pool_size / strides⌉.
         padding: `"valid"`.
@@ -80,12 +137,11 @@ class ScaledAveragePooling2D(_Pooling2D):
     2.0
     """
 
-    def _pool(self, x: Tensor) -> Tensor:
-        return self._mean(x)
+    rank = 2
 
 
-@keras.saving.register_keras_serializable(PACKAGE)
-class ScaledL2NormPooling2D(_Pooling2D):
+@serializable
+class ScaledL2NormPooling2D(_L2Norm):
     """The L2 norm of each window. It keeps the norm of the input and of the gradient.
 
     The arguments and shapes are those of `ScaledAveragePooling2D`. A window of zeros has
@@ -96,5 +152,61 @@ class ScaledL2NormPooling2D(_Pooling2D):
     5.0
     """
 
-    def _pool(self, x: Tensor) -> Tensor:
-        return norms.safe_sqrt(self._mean(ops.square(x)))
+    rank = 2
+
+
+@serializable
+class ScaledPNormPooling2D(_PNorm):
+    """The p-norm of each window of n pixels, divided by n^(1/p − 1/2) if p is below 2.
+
+    It takes the arguments of `ScaledAveragePooling2D`, and the keyword `p`, from 1 to `math.inf`.
+    For p = 2, `ScaledL2NormPooling2D` is faster.
+
+    >>> window = ops.reshape(ops.array([3.0, 0.0, 0.0, -4.0]), (1, 2, 2, 1))
+    >>> [float(ScaledPNormPooling2D(p=p)(window)[0, 0, 0, 0]) for p in (1, math.inf)]
+    [3.5, 4.0]
+    """
+
+    rank = 2
+
+
+@serializable
+class ScaledAveragePooling1D(_Average):
+    """`ScaledAveragePooling2D` over one axis."""
+
+    rank = 1
+
+
+@serializable
+class ScaledAveragePooling3D(_Average):
+    """`ScaledAveragePooling2D` over three axes."""
+
+    rank = 3
+
+
+@serializable
+class ScaledL2NormPooling1D(_L2Norm):
+    """`ScaledL2NormPooling2D` over one axis."""
+
+    rank = 1
+
+
+@serializable
+class ScaledL2NormPooling3D(_L2Norm):
+    """`ScaledL2NormPooling2D` over three axes."""
+
+    rank = 3
+
+
+@serializable
+class ScaledPNormPooling1D(_PNorm):
+    """`ScaledPNormPooling2D` over one axis."""
+
+    rank = 1
+
+
+@serializable
+class ScaledPNormPooling3D(_PNorm):
+    """`ScaledPNormPooling2D` over three axes."""
+
+    rank = 3

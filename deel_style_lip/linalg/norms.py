@@ -1,4 +1,7 @@
-"""Norms that survive zeros, overflow, underflow and long sums."""
+"""Norms that survive zeros, overflow, underflow and long sums.
+
+Here and in the rest of `linalg`, a matrix may also be a stack of them, along leading axes.
+"""
 
 import math
 
@@ -11,6 +14,7 @@ from deel_style_lip.backend import Tensor
 # The rounding errors of equal terms do not cancel: summed in one run, 8,000 of them are off by
 # 1e-4 in float32, ten times what a layer's constant may be. Runs of this length stay near 1e-6.
 _RUN = 128
+_MATRIX = (-2, -1)
 
 
 def nonzero(x: Tensor) -> Tensor:
@@ -23,28 +27,28 @@ def safe_sqrt(x: Tensor) -> Tensor:
     return ops.where(ops.equal(x, 0), 0.0, ops.sqrt(nonzero(x)))
 
 
-def peak(x: Tensor, axis: int | None = None) -> Tensor:
+def peak(x: Tensor, axis: int | tuple[int, ...] = _MATRIX) -> Tensor:
     """A constant to divide by before squaring: the largest magnitude, or 1 if that is 0.
 
     It is capped so that its reciprocal, which compilers like to multiply by, is a normal number.
     """
-    largest = ops.max(ops.abs(ops.stop_gradient(x)), axis=axis)
+    largest = ops.max(ops.abs(ops.stop_gradient(x)), axis=axis, keepdims=True)
     return ops.minimum(nonzero(largest), 1 / (4 * float(np.finfo(backend.dtype_of(x)).tiny)))
 
 
 def frobenius(x: Tensor) -> Tensor:
-    """The Frobenius norm of a tensor whose squares are in range."""
-    return ops.sqrt(ops.sum(ops.square(x)))
+    """The Frobenius norm of a matrix whose squares are in range, as a 1×1 matrix."""
+    return ops.sqrt(ops.sum(ops.square(x), axis=_MATRIX, keepdims=True))
 
 
 def unit_columns(x: Tensor) -> Tensor:
-    """Scales a vector, or each column of a matrix, to norm 1. Zero stays zero.
+    """Scales each column of a matrix to norm 1. Zero stays zero.
 
-    >>> ops.convert_to_numpy(unit_columns(ops.array([3e30, 4e30]))).round(6)
+    >>> ops.convert_to_numpy(unit_columns(ops.array([[3e30], [4e30]]))).round(6).ravel()
     array([0.6, 0.8], dtype=float32)
     """
-    x = x / peak(x, axis=0)
-    return x / ops.sqrt(nonzero(_long_sum(ops.square(x))))
+    x = x / peak(x, axis=-2)
+    return x / ops.sqrt(nonzero(ops.expand_dims(long_sum(ops.square(x), -2), -2)))
 
 
 def as_matrix(name: str, matrix: Tensor) -> Tensor:
@@ -57,35 +61,41 @@ def as_matrix(name: str, matrix: Tensor) -> Tensor:
     return matrix
 
 
+def transposed(matrix: Tensor) -> Tensor:
+    rank = len(matrix.shape)
+    return ops.transpose(matrix, (*range(rank - 2), rank - 1, rank - 2))
+
+
 def tall(matrix: Tensor, like: Tensor | None = None) -> Tensor:
     """Transposes a wide matrix; with `like`, does to `matrix` what that would do to `like`."""
-    rows, columns = (matrix if like is None else like).shape
-    return ops.transpose(matrix) if rows < columns else matrix
+    rows, columns = (matrix if like is None else like).shape[-2:]
+    return transposed(matrix) if rows < columns else matrix
 
 
 def gram(matrix: Tensor) -> Tensor:
     """WᵀW. Libraries sum a wide product in blocks, but a thin one in a single run."""
-    rows, columns = matrix.shape
+    rows, columns = matrix.shape[-2:]
     if columns < 64 and rows > 2 * _RUN:
-        blocks = _blocks(matrix)
-        return _long_sum(backend.precise_matmul(ops.transpose(blocks, (0, 2, 1)), blocks))
+        blocks = _blocks(matrix, -2)
+        return long_sum(backend.precise_matmul(transposed(blocks), blocks), -3)
     if rows > _RUN**2:  # the run of those blocks is itself too long
-        return gram(matrix[: rows // 2]) + gram(matrix[rows // 2 :])
-    return backend.precise_matmul(ops.transpose(matrix), matrix)
+        return gram(matrix[..., : rows // 2, :]) + gram(matrix[..., rows // 2 :, :])
+    return backend.precise_matmul(transposed(matrix), matrix)
 
 
-def _long_sum(x: Tensor) -> Tensor:
-    """The sum over axis 0, taken in short runs."""
-    while x.shape[0] > 2 * _RUN:
-        x = ops.sum(_blocks(x), axis=1)
-    return ops.sum(x, axis=0)
+def long_sum(x: Tensor, axis: int) -> Tensor:
+    """The sum over an axis counted from the end, taken in short runs."""
+    while x.shape[axis] > 2 * _RUN:
+        x = ops.sum(_blocks(x, axis), axis=axis)
+    return ops.sum(x, axis=axis)
 
 
-def _blocks(x: Tensor) -> Tensor:
-    """Splits axis 0 into runs, filling the last with zeros."""
-    if missing := -x.shape[0] % _RUN:
-        x = ops.pad(x, [(0, missing)] + [(0, 0)] * (len(x.shape) - 1))
-    return ops.reshape(x, (-1, _RUN, *x.shape[1:]))
+def _blocks(x: Tensor, axis: int) -> Tensor:
+    """Splits an axis counted from the end into runs, filling the last with zeros."""
+    before, after = tuple(x.shape[:axis]), tuple(x.shape[axis:][1:])
+    if missing := -x.shape[axis] % _RUN:
+        x = ops.pad(x, [(0, 0)] * len(before) + [(0, missing)] + [(0, 0)] * len(after))
+    return ops.reshape(x, (*before, -1, _RUN, *after))
 
 
 def proven_norm(matrices: np.ndarray) -> float:

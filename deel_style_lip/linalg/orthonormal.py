@@ -33,12 +33,15 @@ class BjorckIteration:
         tolerance: the ‖E‖_F at which a matrix counts as orthonormal.
         max_iterations: a cap on the steps, or `None` for as many as are useful.
         power_iterations: the steps of power iteration that rescale a distant matrix.
+        complete: whether `project` must bring every singular value within the tolerance of 1, even
+            one that is 0. Some may then be just above 1, until the result is `polished`.
     """
 
     order: int
     tolerance: float
     max_iterations: int | None = None
     power_iterations: int = 3
+    complete: bool = False
 
     def retract(self, matrix: Tensor) -> Tensor:
         """Iterates to convergence without checking the result: usually in one step."""
@@ -47,11 +50,11 @@ class BjorckIteration:
 
         def advance(current: Tensor, _: Tensor, count: Tensor, safe: Tensor) -> tuple[Tensor, ...]:
             stepped, reach = self._step(current)
-            keep = ops.logical_or(safe, reach < _NEAR)  # false for the NaN of an overflow, too
+            keep = ops.logical_or(safe, ops.all(reach < _NEAR))  # false for an overflow's NaN, too
             current = backend.branch(keep, lambda: stepped, lambda: self._rescaled(current))
             return (
                 current,
-                ops.where(keep, reach, 1.0),
+                ops.where(keep, ops.max(reach), 1.0),
                 count + ops.cast(keep, "int32"),
                 safe | True,
             )
@@ -79,8 +82,8 @@ class BjorckIteration:
     def _checked(self, matrix: Tensor, otherwise: Callable[[], Tensor]) -> Tensor:
         defect = norms.frobenius(_residual(matrix))
         return backend.branch(
-            defect <= self._tolerance(matrix),
-            lambda: matrix * ops.rsqrt(1 + defect),  # σ² ≤ 1 + defect
+            ops.all(defect <= self._tolerance(matrix)),
+            lambda: matrix if self.complete else matrix * ops.rsqrt(1 + defect),  # σ² ≤ 1 + defect
             otherwise,
         )
 
@@ -89,6 +92,8 @@ class BjorckIteration:
             # What is still below 1 is amplified noise, which differs between runtimes: σ ← σ⁹.
             squared = norms.gram(norms.gram(matrix))
             matrix = precise_matmul(matrix, precise_matmul(squared, squared))
+        if self.complete:
+            return _completed(matrix)
         ceiling, _ = power.norm_ceiling(matrix, 1e-6)
         return matrix / ops.maximum(ceiling, 1.0)
 
@@ -107,7 +112,7 @@ class BjorckIteration:
         if self.order <= 2:
             correction = series(self.order)
         else:  # after a small optimizer step, the higher terms are below the tolerance
-            enough = reach <= self._close_enough(matrix, order=2)
+            enough = ops.all(reach <= self._close_enough(matrix, order=2))
             correction = backend.branch(enough, lambda: series(2), lambda: series(self.order))
         return matrix + precise_matmul(matrix, correction), reach
 
@@ -128,7 +133,7 @@ class BjorckIteration:
     def _tolerance(self, matrix: Tensor) -> float:
         """No tighter than the rounding of the Gram matrix lets anything be."""
         epsilon = float(np.finfo(backend.dtype_of(matrix)).eps)
-        return max(self.tolerance, (matrix.shape[1] + 64) * epsilon)
+        return max(self.tolerance, (matrix.shape[-1] + 64) * epsilon)
 
     @property
     def _coefficients(self) -> list[float]:
@@ -175,8 +180,31 @@ def bjorck(matrix: Tensor, order: int = DEFAULT_ORDER, tolerance: float = 1e-10)
 def tangent_part(orthonormal: Tensor, gradient: Tensor) -> Tensor:
     """G − Q·sym(QᵀG): the gradient of orthonormalisation at a matrix Q that is orthonormal."""
     q, g = norms.tall(orthonormal), norms.tall(gradient)
-    inner = ops.matmul(ops.transpose(q), g)
-    return norms.tall(g - ops.matmul(q, (inner + ops.transpose(inner)) * 0.5), like=gradient)
+    inner = ops.matmul(norms.transposed(q), g)
+    return norms.tall(g - ops.matmul(q, (inner + norms.transposed(inner)) * 0.5), like=gradient)
+
+
+def polished(matrix: Tensor) -> Tensor:
+    """One step of order 1, which squares a small residual and never overshoots.
+
+    The gradient passes through unchanged.
+    """
+    start = norms.tall(ops.stop_gradient(matrix))
+    return matrix + norms.tall(precise_matmul(start, _residual(start) * 0.5), like=matrix)
+
+
+def _completed(partial: Tensor) -> Tensor:
+    """Makes a tall matrix orthonormal, where each singular value is about 1 or about 0.
+
+    QR does that for any matrix, but would draw the missing directions from rounding noise. They
+    are taken from a fixed matrix instead, so that all runtimes agree.
+    """
+    fixed, _ = np.linalg.qr(np.random.RandomState(0).normal(size=tuple(partial.shape[-2:])))
+    spare = precise_matmul(ops.cast(fixed, partial.dtype), _residual(partial))
+    spare -= precise_matmul(partial, precise_matmul(norms.transposed(partial), spare))
+    with backend.full_precision():
+        q, r = ops.qr(partial + spare)
+    return polished(q * norms.nonzero(ops.sign(ops.sum(r * _identity(r), axis=-2, keepdims=True))))
 
 
 def _polar_gradient(matrix: Tensor, q: Tensor, gradient: Tensor) -> Tensor:
@@ -197,7 +225,7 @@ def _combination(weights: list[float], matrices: list[Tensor]) -> Tensor:
 
 
 def _identity(matrix: Tensor) -> Tensor:
-    return ops.eye(matrix.shape[1], dtype=matrix.dtype)
+    return ops.eye(matrix.shape[-1], dtype=matrix.dtype)
 
 
 def _residual(matrix: Tensor) -> Tensor:

@@ -83,32 +83,36 @@ def _twin(matrices: list[Tensor], starts: list[Tensor], iterations: int) -> Trip
 
 
 def _solve(matrix: Tensor, start: Tensor, iterations: int) -> tuple[Tensor, Tensor, Tensor]:
-    default = np.sin(np.arange(1.0, matrix.shape[1] + 1) ** 2).astype(backend.dtype_of(matrix))
-    start = ops.where(ops.all(ops.equal(start, 0)), default, start)
+    default = np.sin(np.arange(1.0, matrix.shape[-1] + 1) ** 2).astype(backend.dtype_of(matrix))
+    start = ops.where(ops.all(ops.equal(start, 0), axis=-1, keepdims=True), default, start)
 
     def step(count: Tensor, _: Tensor, product: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         left = norms.unit_columns(ops.matmul(matrix, norms.unit_columns(product)))
-        return count + 1, left, ops.matmul(ops.transpose(matrix), left)
+        return count + 1, left, ops.matmul(norms.transposed(matrix), left)
 
     _, left, product = backend.loop(
         lambda count, *_: count < iterations,
         step,
-        (ops.zeros((), "int32"), ops.zeros_like(matrix[:, :1]), start[:, None]),
+        (ops.zeros((), "int32"), ops.zeros_like(matrix[..., :1]), start[..., None]),
     )
     right = norms.unit_columns(product)
-    return ops.sum(product * right), left[:, 0], right[:, 0]
+    return ops.sum(product * right, axis=(-2, -1)), left[..., 0], right[..., 0]
 
 
 def spectral_norm(matrix: Tensor, tolerance: float, iterations: int) -> tuple[Tensor, Tensor]:
-    """Brackets the largest singular value: returns `(estimate, ceiling)`.
+    """Brackets the largest singular value: returns `(estimate, ceiling)`, as 1×1 matrices.
 
     The estimate is from power iteration, warm-started by `norm_ceiling`, and carries the gradient.
     """
     matrix = norms.tall(matrix)
     ceiling, power = norm_ceiling(matrix, tolerance)
-    start = ops.take(power, ops.argmax(ops.diagonal(power)), axis=0)
-    estimates, _ = power_iteration([matrix], iterations, [start])
-    return estimates[0], ceiling
+    longest = ops.argmax(ops.sum(ops.square(power), axis=-1), axis=-1)
+    start = ops.sum(power * ops.one_hot(longest, power.shape[-1], dtype=power.dtype)[..., None], -2)
+    if len(matrix.shape) == 2:
+        estimates, _ = power_iteration([matrix], iterations, [start])
+        return estimates[:, None], ceiling
+    _, left, right = _solve(ops.stop_gradient(matrix), start, iterations)  # a stack, all at once
+    return ops.matmul(left[..., None, :], ops.matmul(matrix, right[..., None])), ceiling
 
 
 def norm_ceiling(matrix: Tensor, tolerance: float) -> tuple[Tensor, Tensor]:
@@ -131,7 +135,7 @@ def norm_ceiling(matrix: Tensor, tolerance: float) -> tuple[Tensor, Tensor]:
     size = norms.frobenius(power)
     one = ops.ones_like(size)
     power, ceiling, _, _ = backend.loop(
-        lambda _, __, root, gap: ops.logical_and(gap > tolerance, root > 2.0**-60),
+        lambda _, __, root, gap: ops.any(ops.logical_and(gap > tolerance, root > 2.0**-60)),
         square,
         (power / norms.nonzero(size), ops.sqrt(size), one / 4, one),
     )

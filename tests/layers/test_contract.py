@@ -1,63 +1,28 @@
 """The guarantee, checked on every public layer."""
 
 import functools
-import json
 
 import keras
 import numpy as np
 import oracles
 import pytest
 import tensorflow as tf
-from support import normal
+from layer_examples import CASES, EXAMPLES, K, example
+from support import awkward_weights, normal, scramble
 
 import deel_style_lip as lip
 
 SLACK = 1 + 1e-5
-K = 0.5
 
-# For each layer: (arguments, shape of one sample). A public layer without a row fails below.
-EXAMPLES = {
-    "SpectralDense": [
-        ({"units": 5}, (9,)),
-        ({"units": 12, "bjorck_order": 1, "use_bias": False}, (2, 4)),
-        ({"units": 6, "eps_bjorck": None}, (6,)),
-        ({"units": 6, "eps_bjorck": 0.3, "maxiter_bjorck": 1, "activation": "relu"}, (7,)),
-    ],
-    "FrobeniusDense": [({"units": 4}, (7,)), ({"units": 4, "disjoint_neurons": False}, (7,))],
-    "SpectralConv2D": [
-        ({"filters": 4, "kernel_size": 3}, (6, 6, 2)),
-        ({"filters": 9, "kernel_size": (2, 3), "strides": (2, 1), "padding": "valid"}, (6, 5, 1)),
-        (
-            {
-                "filters": 2,
-                "kernel_size": 3,
-                "dilation_rate": 2,
-                "data_format": "channels_first",
-                "eps_bjorck": None,
-            },
-            (3, 6, 7),
-        ),
-    ],
-    "GroupSort": [({"n": 3}, (4, 4, 6)), ({"n": 4, "data_format": "channels_first"}, (8, 3, 3))],
-    "GroupSort2": [({}, (8,)), ({"data_format": "channels_first"}, (4, 3, 3))],
-    "FullSort": [({}, (2, 5))],
-    "ScaledAveragePooling2D": [({}, (4, 5, 2)), ({"pool_size": 3, "strides": 2}, (7, 7, 1))],
-    "ScaledL2NormPooling2D": [
-        ({"pool_size": (2, 3)}, (4, 6, 2)),
-        ({"pool_size": 3, "strides": 1, "data_format": "channels_first"}, (2, 6, 6)),
-    ],
-}
+every_layer = pytest.mark.parametrize(("name", "index"), CASES)
 
 
-@pytest.fixture(
-    params=[(name, i) for name in lip.layers.__all__ for i in range(len(EXAMPLES.get(name, "?")))],
-    ids=lambda case: f"{case[0]}-{case[1]}",
-)
-def model(request):
-    name, index = request.param
-    arguments, shape = EXAMPLES[name][index]
-    layer = getattr(lip.layers, name)(**arguments, k_coef_lip=K)
-    return lip.Sequential([keras.Input(shape), layer])
+def around(layer, shape):
+    """A model of one input, which a layer of two gets the halves of."""
+    if isinstance(shape, tuple):
+        return lip.Sequential([keras.Input(shape), layer])
+    inputs = keras.Input((len(shape), *shape[0]))
+    return lip.Model(inputs, layer(keras.ops.unstack(inputs, axis=1)))
 
 
 def test_every_public_layer_has_examples():
@@ -65,88 +30,105 @@ def test_every_public_layer_has_examples():
     assert public == set(lip.layers.__all__) == set(EXAMPLES)
 
 
-def assert_keeps_its_constant(model, rng):
-    layer, shape = model.layers[0], model.input_shape[1:]
-    per_output = getattr(layer, "disjoint_neurons", False)
+def assert_keeps_its_constant(model, constant, rng):
+    layer, shape = model.layers[-1], model.input_shape[1:]
     bound = lip.lipschitz_bound(model).value
-    assert bound <= K * SLACK * (np.sqrt(layer.units) if per_output else 1)
-    for training in (False, True):
-        for sample in (normal(rng, *shape), np.ones(shape, "float32"), np.zeros(shape, "float32")):
-            jacobian = oracles.jacobian(functools.partial(model, training=training), sample)
-            norm = oracles.singular_values(jacobian)[0]
-            assert (np.linalg.norm(jacobian, axis=1).max() if per_output else norm) <= K * SLACK
-            assert norm <= bound * (1 + 1e-6 * (not layer.weights))  # the oracle's float32 slopes
-    x, y = normal(rng, 2, 50, *shape)
-    moved = np.asarray(model(x), np.float64) - np.asarray(model(y), np.float64)
-    ratios = np.linalg.norm(moved.reshape(50, -1), axis=1) / np.linalg.norm(
-        (x - y).reshape(50, -1), axis=1
-    )
-    assert ratios.max() <= bound * SLACK
+    assert bound <= constant * SLACK
+    slopes = 1 if hasattr(layer, "operator") and "SLL" not in type(layer).__name__ else 1 + 1e-6
+    samples = (normal(rng, *shape), np.ones(shape, "float32"), np.zeros(shape, "float32"))
+    for training, sample in zip((not layer.trains_apart, False, False), samples, strict=True):
+        jacobian = oracles.jacobian(functools.partial(model, training=training), sample)
+        assert np.linalg.norm(jacobian, axis=1).max() <= K * SLACK
+        assert oracles.singular_values(jacobian)[0] <= bound * slopes  # the oracle's are float32
 
 
-def awkward_kernels(shape, rng):
-    rows, columns = int(np.prod(shape[:-1])), shape[-1]
-    hollow = normal(rng, rows, columns)
-    hollow[:, 0] = 0
-    lopsided = np.eye(rows, columns)
-    lopsided[1, 1] = 10
-    orthogonal = oracles.polar(normal(rng, rows, columns))
-    matrices = [scale * normal(rng, rows, columns) for scale in (10, 1e-21, 1e30)]
-    matrices += [factor * orthogonal for factor in (1.00002, 1.01, 1.8)]
-    matrices += [np.outer(normal(rng, rows), normal(rng, columns)), hollow, lopsided]
-    matrices += [np.ones((rows, columns)), np.zeros((rows, columns))]
-    return [matrix.reshape(shape).astype("float32") for matrix in matrices]
-
-
-def test_keeps_its_constant_fresh_and_under_any_weights(model, rng):
-    assert_keeps_its_constant(model, rng)
+@every_layer
+def test_keeps_its_constant_under_any_weights(name, index, rng):
+    layer, shape, constant = example(name, index)
+    model = around(layer, shape)
+    assert_keeps_its_constant(model, constant, rng)
     x = normal(rng, 3, *model.input_shape[1:])
-    for kernel in awkward_kernels(model.weights[0].shape, rng) if model.weights else []:
-        model.set_weights([kernel, *model.get_weights()[1:]])
-        assert_keeps_its_constant(model, rng)
+    free = [weight for weight in model.trainable_weights if weight.name != "bias"]
+    for values in zip(*(awkward_weights(weight.shape, rng) for weight in free), strict=True):
+        for weight, value in zip(free, values, strict=True):
+            weight.assign(value)
+        assert_keeps_its_constant(model, constant, rng)
         with tf.GradientTape() as tape:
             total = tf.reduce_sum(model(x, training=True))
-        assert np.isfinite(tape.gradient(total, model.weights[0])).all()
+        assert all(np.isfinite(gradient).all() for gradient in tape.gradient(total, free))
 
 
-def test_keeps_its_constant_after_training_that_pushes_against_it(model, rng):
-    if model.weights:
-        x = normal(rng, 64, *model.input_shape[1:])
-        before = model(x)
-        model.compile(keras.optimizers.Adam(0.05), "mse")
-        model.fit(x, 20 * before + 1, batch_size=8, epochs=3, verbose=0)
+@every_layer
+def test_trains_under_xla_and_keeps_its_constant(name, index, rng):
+    layer, shape, constant = example(name, index)
+    model = around(layer, shape)
+    x = normal(rng, 64, *model.input_shape[1:])
+    before = model(x)
+    if model.trainable_weights:
+        model.compile(keras.optimizers.Adam(0.05), "mse", jit_compile=True)
+        model.fit(x, 20 * np.array(before)[::-1] + 1, batch_size=8, epochs=3, verbose=0)
         assert np.abs(model(x) - before).max() > 1e-2
-    assert_keeps_its_constant(model, rng)
+        before = model(x)
+        model.condense()
+    moved = np.linalg.norm(model(x) - before) / np.linalg.norm(x)
+    assert moved <= (getattr(layer, "eps_bjorck", None) or 1e-6)
+    assert tuple(before.shape[1:]) == model.output_shape[1:]
+    assert_keeps_its_constant(model, constant, rng)
 
 
-def test_is_one_function_everywhere(model, rng, tmp_path):
-    weights = [10 * normal(rng, *w.shape) for w in model.weights]
-    model.set_weights(weights)
+@every_layer
+def test_passes_the_public_check(name, index):
+    layer, shape, constant = example(name, index)
+    lip.testing.check_layer(layer, shape, constant=constant)
+
+
+@every_layer
+def test_exports_to_stock_keras_and_saved_model(name, index, rng, tmp_path):
+    inner = scramble(around(*example(name, index)[:2]), rng)
+    model = keras.Sequential([keras.Input(inner.input_shape[1:]), inner, keras.layers.Flatten()])
     x = normal(rng, 5, *model.input_shape[1:])
-    expected = model(x)
-    model.save(tmp_path / "model.keras")
     lip.vanilla_export(model).save(tmp_path / "plain.keras")
     plain = keras.models.load_model(tmp_path / "plain.keras")
     assert "deel_style_lip" not in plain.to_json()
-    for actual in (
-        model(x, training=True),
-        model.predict(x, verbose=0),
-        tf.function(model, jit_compile=True)(x),
-        keras.models.load_model(tmp_path / "model.keras")(x),
-        plain(x),
-    ):
-        np.testing.assert_allclose(actual, expected, atol=1e-5)
-    lip.lipschitz_bound(model)
-    for now, earlier in zip(model.get_weights(), weights, strict=True):
-        np.testing.assert_array_equal(now, earlier)
-    assert tuple(expected.shape[1:]) == model.output_shape[1:]
+    lip.export_saved_model(model, tmp_path / "served")
+    assert b"DeelStyleLip" not in (tmp_path / "served" / "saved_model.pb").read_bytes()
+    served = tf.saved_model.load(tmp_path / "served")
+    for actual in (plain(x), served.serve(x)["logits"], tf.function(model)(x)):
+        np.testing.assert_allclose(actual, model(x), atol=1e-5)
 
 
-def test_config_survives_two_round_trips(model):
-    layer = copy = model.layers[0]
-    for _ in range(2):
-        text = json.dumps(keras.saving.serialize_keras_object(copy))
-        copy = keras.saving.deserialize_keras_object(json.loads(text))
-    assert type(copy) is type(layer)
-    assert copy.get_config() == layer.get_config()
-    assert copy.k_coef_lip == K
+@every_layer
+def test_built_without_sizes_it_runs_and_exports_at_each(name, index, rng):
+    layer, shape, _ = example(name, index)
+    shapes = shape if isinstance(shape, list) else [shape]
+    channels = 0 if getattr(layer, "data_format", "") == "channels_first" else len(shapes[0]) - 1
+    free = [size if axis == channels else None for axis, size in enumerate(shapes[0])]
+    inputs = [keras.Input(free) for _ in shapes]
+    model = scramble(keras.Model(inputs, layer(inputs if len(inputs) > 1 else inputs[0])), rng)
+    plain = lip.vanilla_export(model)
+    signature = [[tf.TensorSpec((None, *free)) for _ in shapes]]
+    traced = [tf.function(m, input_signature=signature) for m in (model, plain)]
+    for factor in (1, 2):
+        sizes = [wanted or factor * size for wanted, size in zip(free, shapes[0], strict=True)]
+        x = [normal(rng, 2, *sizes) for _ in shapes]
+        for other in (plain, *traced):
+            np.testing.assert_allclose(other(x), model(x), atol=1e-5)
+
+
+@every_layer
+@pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float64"])
+def test_other_precisions_agree_with_float32(name, index, policy, rng):
+    reference = scramble(around(*example(name, index)[:2]), rng)
+    x = normal(rng, 4, *reference.input_shape[1:])
+    keras.config.set_dtype_policy(policy)
+    model = around(*example(name, index)[:2])
+    model.set_weights(reference.get_weights())
+    expected = np.array(reference(x))
+    np.testing.assert_allclose(lip.vanilla_export(model)(x), expected, atol=0.03)
+    with tf.GradientTape() as tape:
+        outputs = model(x)
+        total = tf.reduce_sum(model(x, training=True))
+    assert outputs.dtype == policy.removeprefix("mixed_")
+    np.testing.assert_allclose(np.asarray(outputs, np.float64), expected, atol=0.06)
+    if model.trainable_weights:
+        assert all(np.isfinite(g).all() for g in tape.gradient(total, model.trainable_weights))

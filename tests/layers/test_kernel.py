@@ -181,10 +181,10 @@ def test_a_users_constraint_and_regularizer_apply(rng):
         (lambda: SpectralDense(2, eps_bjorck=2), "`eps_bjorck`"),
         (lambda: SpectralDense(2, bjorck_order=0), "`bjorck_order`"),
         (lambda: SpectralDense(2, beta_bjorck=0.5), "beta_bjorck"),
-        (lambda: SpectralDense(2)(keras.Input((None,))), "known number of channels"),
+        (lambda: SpectralDense(2)(keras.Input((None,))), "known channel count"),
         (lambda: SpectralConv2D(2, (3, 3, 3)), "`kernel_size`"),
         (lambda: SpectralConv2D(2, 3, padding="full"), "`padding`"),
-        (lambda: SpectralConv2D(2, 3, strides=2, dilation_rate=2), "`dilation_rate`"),
+        (lambda: SpectralConv2D(2, 3, dilation_rate=0), "`dilation_rate`"),
     ],
 )
 def test_bad_arguments_are_named(make, message):

@@ -26,6 +26,15 @@ assert np.linalg.norm(jacobian, 2) <= lip.lipschitz_bound(model).value <= np.sqr
 gradient = jax.grad(lambda m: lip.linalg.power_iteration([m], 30)[0][0])(np.diag([3.0, 1.0]))
 np.testing.assert_allclose(gradient, np.diag([1, 0]), atol=1e-6)
 
+estimate = lip.estimate_lipschitz(model, x[:1], iterations=60).value
+assert 0.99 <= estimate / np.linalg.norm(jacobian, 2) <= 1
+
+long = keras.Sequential([keras.Input((40, 6)), lip.layers.OrthoConv1D(6, 33)])
+signals = rng.normal(size=(8, 40, 6))
+outputs = np.float64(scramble(long, rng).predict(signals, verbose=0))
+distances = [np.linalg.norm(batch[0] - batch[1]) for batch in (outputs, signals)]
+np.testing.assert_allclose(*distances, rtol=1e-6)
+
 many = lip.certify(model, np.tile(x, (300, 1, 1, 1))).radii  # enough to be compiled
 np.testing.assert_allclose(many[-128:], callback.certificate.radii, atol=1e-5)
 

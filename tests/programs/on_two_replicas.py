@@ -3,18 +3,26 @@
 import keras
 import numpy as np
 import tensorflow as tf
-from support import blobs, mlp
+from support import blobs
 
 import deel_style_lip as lip
+
+
+def network():
+    layers = lip.layers
+    body = [keras.layers.Reshape((3, 2)), layers.OrthoConv1D(4, 3), layers.BatchCentering()]
+    body += [layers.Householder(), keras.layers.Flatten(), layers.SpectralDense(8)]
+    return lip.Sequential([keras.Input((6,)), *body, layers.GroupSort2(), layers.FrobeniusDense(3)])
+
 
 (cpu,) = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 strategy = tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
 x, y = blobs(np.random.default_rng(0), 11)
 y = np.sort(y)
-loss, single = lip.losses.MulticlassHKR(), mlp()
+loss, single = lip.losses.MulticlassHKR(), network()
 with strategy.scope():
-    mirrored = mlp()
+    mirrored = network()
     mirrored.set_weights(single.get_weights())
     mirrored.compile(keras.optimizers.SGD(0.01), loss)
 single.compile(keras.optimizers.SGD(0.01), loss)

@@ -1,0 +1,75 @@
+"""A residual connection that keeps the constant."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from deel_style_lip import arguments
+from deel_style_lip.backend import Tensor
+from deel_style_lip.contract import Gain, LipschitzLayer, rounded_up, serializable
+
+
+@serializable
+class ResidualMerge(LipschitzLayer):
+    """α·shortcut + (1 − α)·branch, with α learnt in (0, 1). Call it on `[shortcut, branch]`.
+
+    If both are 1-Lipschitz functions of the model's input, so is the result, while
+    `keras.layers.Add` would double the constant.
+
+    Args:
+        alpha: the shortcut's starting share. Pass `trainable=False` to keep it.
+        **kwargs: `k_coef_lip`, which scales the output, and the usual arguments of a layer.
+
+    Shapes: two equal ones, and the same again. Nothing is broadcast.
+
+    >>> float(ResidualMerge()([ops.array([[4.0]]), ops.array([[2.0]])])[0, 0])
+    3.0
+    """
+
+    def __init__(self, alpha: float = 0.5, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.alpha = arguments.fraction("alpha", alpha)
+
+    def build(self, input_shape: Any) -> None:
+        self.compute_output_shape(input_shape)
+        start = keras.initializers.Constant(math.log(self.alpha / (1 - self.alpha)))
+        self.logit = self._add_exact_weight(name="logit", shape=(1,), initializer=start)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return self._merged([ops.cast(s, self.compute_dtype) for s in self._shares()], inputs)
+
+    def gain(self, input_shape: Any) -> Gain:
+        shares = [float(np.array(share)[0]) for share in self._shares()]
+        total = sum(shares)
+        return Gain(rounded_up(total), 2, weights=tuple(share / total for share in shares))
+
+    def frozen(self) -> Callable[[Tensor], Tensor]:
+        return functools.partial(self._merged, [np.array(share) for share in self._shares()])
+
+    def compute_output_shape(self, input_shape: Any) -> Any:
+        shapes = [tuple(shape[1:]) for shape in input_shape if isinstance(shape, list | tuple)]
+        if len(shapes) != 2 or len(input_shape) != 2 or shapes[0] != shapes[1]:
+            raise ValueError(
+                f"ResidualMerge takes a list of two tensors of one shape, but layer {self.name!r} "
+                f"received the shapes {input_shape}."
+            )
+        return tuple(input_shape[0])
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "alpha": self.alpha}
+
+    def _shares(self) -> list[Tensor]:
+        share = ops.sigmoid(self.logit)
+        return [share * self.k_coef_lip, (1 - share) * self.k_coef_lip]
+
+    def _merged(self, shares: list[Tensor], inputs: list[Tensor]) -> Tensor:
+        shape = self.compute_output_shape([tuple(x.shape) for x in inputs])
+        shortcut, branch = (x * share for x, share in zip(inputs, shares, strict=True))
+        if None in shape[1:]:  # a sum would broadcast a size that turns out to be 1
+            return ops.sum(ops.stack([shortcut, branch], axis=1), axis=1)
+        return shortcut + branch

@@ -1,0 +1,17 @@
+"""Geometry: how a kernel acts on an input, and how large the resulting linear map can be."""
+
+from deel_style_lip.operators.base import Dense, Operator
+from deel_style_lip.operators.convolution import Convolution, Depthwise, Sliding, Transposed
+from deel_style_lip.operators.layout import channel_axis, in_layout, spatial_axes
+
+__all__ = [
+    "Convolution",
+    "Dense",
+    "Depthwise",
+    "Operator",
+    "Sliding",
+    "Transposed",
+    "channel_axis",
+    "in_layout",
+    "spatial_axes",
+]

@@ -1,0 +1,74 @@
+"""Dense layers and convolutions."""
+
+import dataclasses
+import math
+from typing import Any
+
+import numpy as np
+from keras import KerasTensor, layers, ops
+
+from deel_style_lip import operators
+from deel_style_lip.contract import Gain
+from deel_style_lip.graph import Call, operation_type
+from deel_style_lip.stock_rules import base
+from deel_style_lip.stock_rules.base import NoBound, Rule, by_rank, each
+
+_MATMUL = operation_type(lambda x: ops.matmul(x, np.ones((2, 1), "float32")))
+_SEPARABLE = by_rank("SeparableConv{}D", (1, 2))
+_OPERATORS: dict[type, Any] = {
+    **dict.fromkeys(by_rank("Conv{}D") + _SEPARABLE, operators.Convolution),
+    **dict.fromkeys(by_rank("Conv{}DTranspose"), operators.Transposed),
+    **dict.fromkeys(by_rank("DepthwiseConv{}D", (1, 2)), operators.Depthwise),
+}
+_WIDEST_FOLD = 256  # channels up to which the spectrum of a whole separable kernel is cheap
+
+
+def linear_map(call: Call) -> tuple[operators.Operator, np.ndarray]:
+    """The operator and the kernel of a call whose kind is in `RULES`."""
+    layer = call.operation
+    if call.kind is _MATMUL:
+        if isinstance(call.args[1], KerasTensor) or np.ndim(call.args[1]) != 2:
+            raise NoBound("only a product with a constant matrix on the right has a constant")
+        base.within_sample(call, -1)
+        return operators.Dense(units=np.shape(call.args[1])[1]), base.array(call.args[1])
+    if layer.dtype_policy.quantization_mode:
+        raise NoBound("it is quantised, which makes it discontinuous")
+    if call.kind is layers.Dense:
+        return operators.Dense(units=layer.units), ops.convert_to_numpy(layer.kernel)
+    operator = _operator(_OPERATORS[call.kind], layer)
+    if call.kind not in _SEPARABLE:
+        return operator, ops.convert_to_numpy(layer.kernel)
+    depthwise, pointwise = base.array(layer.depthwise_kernel), base.array(layer.pointwise_kernel)
+    mixing = pointwise.reshape(*depthwise.shape[-2:], -1)
+    return operator, np.einsum("...cm,cmf->...cf", depthwise, mixing)
+
+
+def _operator(kind: Any, layer: Any) -> operators.Sliding:
+    """The operator's fields are named as the layer's settings are."""
+    settings = layer.get_config()
+    names = {field.name for field in dataclasses.fields(kind)} & settings.keys()
+    return kind(**{name: getattr(layer, name) for name in names})
+
+
+def _linear(call: Call) -> Gain:
+    operator, kernel = linear_map(call)
+    return operator.gain(kernel)
+
+
+def _separable(call: Call) -> Gain:
+    layer = call.operation
+    first = _operator(operators.Depthwise, layer).gain(base.array(layer.depthwise_kernel))
+    mixing = base.array(layer.pointwise_kernel).reshape(-1, layer.filters)
+    second = operators.Dense(units=layer.filters).gain(mixing)
+    product = first.constant * second.constant
+    roundings = (first.roundings or 0) + (second.roundings or 0)
+    whole = _linear(call).constant + 1e-12 * product if min(mixing.shape) <= _WIDEST_FOLD else None
+    if whole is None or not whole < product:
+        return Gain(product, roundings)
+    return Gain(whole, math.ceil(roundings * product / whole))  # the two parts round apart
+
+
+RULES: dict[Any, Rule] = {
+    **each(_linear, layers.Dense, _MATMUL, *_OPERATORS),
+    **each(_separable, *_SEPARABLE),
+}
