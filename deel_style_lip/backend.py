@@ -80,18 +80,15 @@ def tf32_possible() -> bool:
     )
 
 
-def precise(product: Callable[[Tensor, Tensor], Tensor], left: Tensor, right: Tensor) -> Tensor:
-    """A product that is never rounded to TF32, whose 3e-4 would break a constraint."""
+def precise_matmul(left: Tensor, right: Tensor) -> Tensor:
+    """A matrix product that is never rounded to TF32, whose 3e-4 would break a constraint."""
     if not TENSORFLOW:
         with full_precision():
-            return product(left, right)
+            return ops.matmul(left, right)
     if tf32_possible():  # TensorFlow's switch is global and is read when the graph runs
-        return ops.cast(product(ops.cast(left, "float64"), ops.cast(right, "float64")), left.dtype)
-    return product(left, right)
-
-
-def precise_matmul(left: Tensor, right: Tensor) -> Tensor:
-    return precise(ops.matmul, left, right)
+        product = ops.matmul(ops.cast(left, "float64"), ops.cast(right, "float64"))
+        return ops.cast(product, left.dtype)
+    return ops.matmul(left, right)
 
 
 def in_float64(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:

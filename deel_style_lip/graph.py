@@ -193,6 +193,11 @@ class _Walk:
         if type(operation) is keras.layers.Pipeline and args and kwargs.get("mask") is None:
             inner = _Walk(self.calls, f"{name}/", training)
             return functools.reduce(lambda x, step: inner.visit(step, x), operation.layers, args[0])
+        if type(operation) is keras.layers.Activation and isinstance(
+            operation.activation, keras.Layer
+        ):
+            (source,) = filter(_symbolic, (*args, *kwargs.values()))
+            return self._activate(operation, source, training)
         if training and isinstance(operation, keras.Layer) and operation._call_has_training_arg:
             kwargs["training"] = True
         bare = type(operation) in _FUSED or answers_for_itself(operation)
@@ -206,16 +211,21 @@ class _Walk:
         self.calls.append(Call(name, operation, args, kwargs, result, bare))
         if activation is None or activation is keras.activations.linear:
             return result
+        return self._activate(operation, result, training)
+
+    def _activate(self, host: keras.Layer, x: KerasTensor, training: bool) -> KerasTensor:
+        """Visits the activation of a layer as a call of its own."""
+        activation = host.activation
         if not isinstance(activation, keras.Layer):
-            label = f"{operation.name}_{getattr(activation, '__name__', 'activation')}"
-            activation = keras.layers.Activation(activation, name=label, dtype=operation.dtype)
-        elif not activation.built:  # a stock layer leaves that to the first real call
-            activation(result)
-        activated = dataclasses.replace(self, training=training).visit(activation, result)
-        if activated.shape != result.shape and not isinstance(operation, LipschitzLayer):
+            label = f"{host.name}_{getattr(activation, '__name__', 'activation')}"
+            activation = keras.layers.Activation(activation, name=label, dtype=host.dtype)
+        elif not activation.built:  # a stock layer leaves that to its first real call
+            activation(x)
+        activated = dataclasses.replace(self, training=training).visit(activation, x)
+        if activated.shape != x.shape and not isinstance(host, LipschitzLayer):
             raise ValueError(
-                f"The activation of layer {name!r} changes the shape, which Keras does not expect "
-                "of one. Add it as a layer of its own."
+                f"The activation of layer {self.prefix + host.name!r} changes the shape, which "
+                "Keras does not expect of one. Add it as a layer of its own."
             )
         return activated
 

@@ -25,7 +25,7 @@ class OrthDenseRegularizer(keras.regularizers.Regularizer):
 
     def __call__(self, kernel: Tensor) -> Tensor:
         matrix = stock_kernels.operator_for(kernel.shape, 1).matrices(backend.widened(kernel))
-        return self.lambda_orth * _defect(correlation.shifted_grams(norms.tall(matrix)))
+        return self.lambda_orth * _defect(norms.tall(matrix))
 
     def get_config(self) -> dict[str, Any]:
         return {"lambda_orth": self.lambda_orth}
@@ -56,15 +56,14 @@ class LorthRegularizer(keras.regularizers.Regularizer):
         inputs, outputs = kernel.shape[-2:]
         # Filters beyond the rank of the map can only be 0, which is no fault.
         surplus = max(0, outputs - inputs * math.prod(strides))
-        grams = correlation.shifted_grams(backend.widened(kernel), strides)
-        return self.lambda_lorth * (_defect(grams) - surplus)
+        return self.lambda_lorth * (_defect(backend.widened(kernel), strides) - surplus)
 
     def get_config(self) -> dict[str, Any]:
         return {"stride": self.stride, "lambda_lorth": self.lambda_lorth}
 
 
-def _defect(grams: Tensor) -> Tensor:
-    """The squared distance of `shifted_grams` from those of an orthogonal map."""
-    size, offsets, _ = grams.shape
-    margins = [(0, 0), (offsets // 2, offsets // 2), (0, 0)]
-    return ops.sum(ops.square(grams - ops.pad(ops.eye(size, dtype=grams.dtype)[:, None], margins)))
+def _defect(kernel: Tensor, strides: tuple[int, ...] = ()) -> Tensor:
+    """The squared distance of the filters from orthonormal ones, over all offsets."""
+    centre, shifted = correlation.shifted_grams(kernel, strides)
+    residual = centre - ops.eye(centre.shape[0], dtype=centre.dtype)
+    return ops.sum(sum((2 * ops.square(gram) for gram in shifted), ops.square(residual)))

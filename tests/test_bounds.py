@@ -42,6 +42,7 @@ GRAPHS = {
     "pools": lambda x: layers.AveragePooling1D(3, 1, "same")(
         layers.MaxPooling1D(3, 1)(layers.Reshape((4, 1))(x))
     ),
+    "layer in an Activation": layers.Activation(lip.layers.Householder(k_coef_lip=5)),
     "layer as activation": lambda x: layers.Dense(4, lip.layers.GroupSort2(k_coef_lip=5))(x),
 }
 

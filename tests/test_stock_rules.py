@@ -189,6 +189,7 @@ def test_a_3x3_convolution_is_within_5_percent_on_20x20(kernel, strides, padding
         (lambda x: x[..., ::-1, :, :, :], "batch"),
         (lambda x: ops.softmax(ops.sum(x, (1, 2, 3))), "batch"),
         (lambda x: ops.take(x, np.array([9]), axis=1), "out of range"),
+        (lambda x: ops.clip(x[..., :1], np.zeros(9, "float32"), 1), "broadcasts"),
         (layers.RandomCrop(2, 2), "returns its input"),
         (layers.CenterCrop(8, 8), "resizes"),
         (layers.Resizing(2, 2, crop_to_aspect_ratio=True), "plain resizing"),

@@ -36,7 +36,8 @@ class _Global(Pooling):
 class _Average(_Global):
     def _pool(self, x: Tensor) -> Tensor:
         if None in tuple(x.shape[1:-1]):
-            return self._sum(x) / ops.sqrt(self._sum(ops.ones_like(x[..., :1])))
+            pixels = self._sum(ops.ones_like(x[..., :1], "int32"))  # float32 stops counting at 2²⁴
+            return self._sum(x) / ops.sqrt(ops.cast(pixels, x.dtype))
         return self._sum(x) * math.prod(x.shape[1:-1]) ** -0.5
 
 

@@ -114,9 +114,14 @@ class _PNorm(_Windows):
         if self.p == math.inf:
             return largest
         unit = norms.nonzero(ops.stop_gradient(largest))  # so that no power overflows
-        first, *others = (ops.power(part / unit, self.p) for part in parts)
-        root = ops.power(norms.nonzero(sum(others, first)), 1 / self.p)
-        return ops.where(ops.equal(largest, 0), 0.0, root * unit)
+        first, *others = (_power(part / unit, self.p) for part in parts)
+        root = _power(sum(others, first), 1 / self.p)
+        return root * ops.stop_gradient(largest)
+
+
+def _power(x: Tensor, exponent: float) -> Tensor:
+    """For x of at least 0. `ops.power` is slower, and its roots are infinitely steep at 0."""
+    return ops.exp(exponent * ops.log(ops.maximum(x, 1e-30)))
 
 
 @serializable
@@ -163,7 +168,7 @@ class ScaledPNormPooling2D(_PNorm):
     For p = 2, `ScaledL2NormPooling2D` is faster.
 
     >>> window = ops.reshape(ops.array([3.0, 0.0, 0.0, -4.0]), (1, 2, 2, 1))
-    >>> [float(ScaledPNormPooling2D(p=p)(window)[0, 0, 0, 0]) for p in (1, math.inf)]
+    >>> [round(float(ScaledPNormPooling2D(p=p)(window)[0, 0, 0, 0]), 4) for p in (1, math.inf)]
     [3.5, 4.0]
     """
 

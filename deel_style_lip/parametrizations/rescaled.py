@@ -31,7 +31,9 @@ class Rescaled(Parametrization):
     def kernel(self, operator: Operator, channels: int, kernel: Tensor, *extras: Tensor) -> Tensor:
         kernel = operator.map_matrices(lambda matrix: matrix / norms.peak(matrix), kernel)
         scales = ops.exp(ops.clip(ops.convert_to_tensor(*extras), -_WIDEST, _WIDEST))
-        magnitudes = ops.sum(ops.abs(correlation.shifted_grams(kernel)), axis=1)
+        centre, shifted = correlation.shifted_grams(kernel)
+        half = sum(map(ops.abs, shifted), ops.abs(centre) / 2)
+        magnitudes = half + ops.transpose(half)
         totals = norms.long_sum(magnitudes * scales[:, None], -2) / scales
         rounding = operator.roundings(tuple(kernel.shape)) * np.finfo(backend.dtype_of(kernel)).eps
         return kernel * ops.rsqrt(totals * (1 + float(rounding)) + _FLOOR)

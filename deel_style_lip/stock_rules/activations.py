@@ -38,7 +38,7 @@ def _sloped(attribute: str) -> Rule:
     """For a function whose slope is 1 on one side, and at most this attribute on the other."""
 
     def rule(call: Call) -> Gain:
-        slope = np.abs(base.array(getattr(call.operation, attribute))).max()
+        slope = np.abs(base.fitting(call, getattr(call.operation, attribute))).max()
         return Gain(float(np.maximum(1.0, rounded_up(slope))), _ROUNDINGS)
 
     return rule
@@ -47,7 +47,14 @@ def _sloped(attribute: str) -> Rule:
 def _relu(call: Call) -> Gain:
     if call.operation.threshold != 0:
         raise NoBound("it jumps at its threshold")
+    base.fitting(call, call.operation.max_value)
     return _sloped("negative_slope")(call) if call.operation.negative_slope else Gain(1.0)
+
+
+def _clip(call: Call) -> Gain:
+    for limit in (call.operation.x_min, call.operation.x_max):
+        base.fitting(call, limit)
+    return Gain(1.0)
 
 
 def _gelu(call: Call) -> Gain:
@@ -93,7 +100,8 @@ SIGMOIDS = tuple(_both("sigmoid"))
 RULES: dict[Any, Rule] = {
     **{kind: _smooth(slope) for name, slope in _SLOPES.items() for kind in _both(name)},
     **each(base.moves_values, activations.linear, *_both("relu"), *_both("relu6")),
-    **each(base.moves_values, operation_type(ops.abs), operation_type(lambda x: ops.clip(x, 0, 1))),
+    operation_type(ops.abs): base.moves_values,
+    operation_type(lambda x: ops.clip(x, 0, 1)): _clip,
     **each(_relu, layers.ReLU, operation_type(activations.relu)),
     **each(_sloped("negative_slope"), layers.LeakyReLU, operation_type(ops.leaky_relu)),
     **each(_sloped("alpha"), layers.PReLU, layers.ELU, operation_type(ops.elu)),

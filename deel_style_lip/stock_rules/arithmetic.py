@@ -23,6 +23,7 @@ def _rescaling(call: Call) -> Gain:
 
 def _normalization(call: Call) -> Gain:
     base.within_sample(call, call.operation.axis)
+    base.fitting(call, call.operation.mean)
     deviation = np.maximum(np.sqrt(array(call.operation.variance)), config.epsilon())
     factor = deviation.max() if call.operation.invert else 1 / deviation.min()
     return Gain(rounded_up(float(factor)), roundings=4)

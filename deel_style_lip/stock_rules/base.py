@@ -51,5 +51,14 @@ def known_size(call: Call, axes: Any) -> int:
     return math.prod(sizes)
 
 
+def fitting(call: Call, constant: Any) -> np.ndarray:
+    """A setting of an operation whose declared shape ignores that the setting may broadcast."""
+    shape, sizes = np.shape(constant), call.inputs[0].shape
+    pairs = zip(reversed(shape), reversed(sizes), strict=False)
+    if len(shape) > len(sizes) or any(own not in (1, size) for own, size in pairs):
+        raise NoBound(f"it broadcasts its input against a setting of shape {shape}")
+    return array(constant)
+
+
 def array(constant: Any) -> np.ndarray:
     return np.asarray(constant, dtype=np.float64)
