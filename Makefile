@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: demo test lint clean
+.PHONY: demo test test-slow lint clean
 
 demo: $(READY)
 	$(BIN)/deel-style-lip train --out demo --overwrite
@@ -10,6 +10,9 @@ demo: $(READY)
 
 test: $(READY)
 	$(BIN)/pytest -n 2
+
+test-slow: $(READY)
+	$(BIN)/pytest -n 2 -k test_random_ --ignore tests/test_platforms.py --cases 2000
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -11,12 +11,14 @@ import numpy as np
 from deel_style_lip import arguments, backend, native
 from deel_style_lip.backend import Shape, Tensor
 
+PACKAGE = "deel_style_lip"  # the prefix of our class names in saved files
+
 _Class = TypeVar("_Class", bound=type)
 
 
 def serializable(cls: _Class) -> _Class:
-    """Lets Keras load the class, whose name in saved files has this package's in front."""
-    return keras.saving.register_keras_serializable("deel_style_lip")(cls)
+    """Lets Keras load the class from a saved file."""
+    return keras.saving.register_keras_serializable(PACKAGE)(cls)
 
 
 @dataclasses.dataclass(frozen=True)

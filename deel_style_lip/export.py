@@ -9,6 +9,7 @@ import numpy as np
 from keras import tree
 
 from deel_style_lip import backend, graph
+from deel_style_lip.contract import PACKAGE
 from deel_style_lip.graph import Call, Graph
 
 
@@ -82,10 +83,22 @@ def _frozen(call: Call) -> Callable[..., Any]:
     if operation.dtype_policy.quantization_mode:
         del common["dtype"]
     config = {**operation.get_config(), **common, **({"activation": None} if call.bare else {})}
+    config.update(_without_ours(config))
     copy = _built(type(operation).from_config(config), call)
     for target, source in zip(copy.weights, operation.weights, strict=not call.bare):
         target.assign(np.array(source))  # a copy: JAX would share the buffer
     return copy
+
+
+def _without_ours(config: dict[str, Any]) -> dict[str, Any]:
+    """What replaces this package's constraints, regularizers and initializers in a config."""
+    return {
+        key: "zeros" if key.endswith("_initializer") else None
+        for key, value in config.items()
+        if key.endswith(("_constraint", "_regularizer", "_initializer"))
+        and isinstance(value, dict)
+        and (value.get("registered_name") or "").startswith(f"{PACKAGE}>")
+    }
 
 
 def _keeps(layer: keras.layers.Normalization, axis: int) -> bool:

@@ -18,7 +18,7 @@ from deel_style_lip import bounds, export, graph
 from deel_style_lip.backend import Tensor
 from deel_style_lip.contract import Gain, scaled
 from deel_style_lip.graph import Call, Graph
-from deel_style_lip.stock_rules.activations import SIGMOIDS, SOFTMAXES, softmax_axis
+from deel_style_lip.stock_rules import activations
 
 MOST_CLASSES = 10_000  # the table of distances between classes grows with the square of this
 _IDENTITIES = (  # on a tensor of shape (batch, classes)
@@ -178,10 +178,13 @@ def _logits_graph(traced: Graph, outputs: int) -> Graph:
     if not trimmed.calls:
         return traced
     last = trimmed.calls[-1]
-    softmax = last.kind in SOFTMAXES and np.ravel(softmax_axis(last)).tolist() in ([1], [-1])
+    softmax = last.kind in activations.SOFTMAXES and np.ravel(
+        activations.softmax_axis(last)
+    ).tolist() in ([1], [-1])
+    sigmoids = activations.SIGMOIDS + (activations.CLIPPED_SIGMOIDS if outputs == 1 else ())
     if softmax and outputs == 1:
         raise ValueError(f"Layer {last.name!r} is a softmax of one output, which is constant.")
-    if softmax or last.kind in SIGMOIDS:
+    if softmax or last.kind in sigmoids:
         return trimmed.without_last()
     if outputs == 1:
         _refuse_probability(trimmed)
@@ -189,14 +192,14 @@ def _logits_graph(traced: Graph, outputs: int) -> Graph:
 
 
 def _refuse_probability(traced: Graph) -> None:
-    """One output is read by its sign, but a reshaped or averaged sigmoid is decided at 0.5."""
+    """One output is read by its sign, but a reshaped or sliced probability is decided at 0.5."""
     for call in reversed(traced.calls):
         if isinstance(call.operation, keras.Layer) and call.operation.weights:
             return
-        if call.kind in SIGMOIDS:
+        if call.kind in activations.PROBABILITIES:
             raise ValueError(
-                f"The one output comes from the sigmoid {call.name!r} through further layers, so "
-                "its threshold is not known. Make the sigmoid the last layer, or remove it."
+                f"The one output comes from the probabilities of {call.name!r}, so its threshold "
+                "is not known. End the model with logits, a sigmoid, or a softmax of all classes."
             )
 
 

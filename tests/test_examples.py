@@ -1,4 +1,4 @@
-"""The tutorial, the README's example, and the headline figures."""
+"""The tutorial, the examples in the docs, and the headline figures."""
 
 import os
 import re
@@ -17,6 +17,15 @@ def test_the_readme_example_runs(tmp_path):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     python("-c", example, cwd=tmp_path)
     assert (tmp_path / "served" / "1" / "saved_model.pb").exists()
+
+
+@pytest.mark.parametrize("page", ["bounds", "convolutions", "layers"])
+def test_the_examples_of_a_page_run(page):
+    text, names = (ROOT / "docs" / f"{page}.md").read_text(), {"__name__": page}
+    blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert "assert " in blocks[0]
+    for block in blocks:
+        exec(block, names)
 
 
 @pytest.mark.skipif("MNIST_NPZ" not in os.environ, reason="set MNIST_NPZ to an .npz of MNIST")

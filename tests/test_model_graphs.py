@@ -128,3 +128,12 @@ def test_keras_applications_get_a_bound_and_radii(name, arguments, rng):
     certificate = lip.certify(model, x)
     assert 0 < lip.estimate_lipschitz(model, x, iterations=2).value < certificate.bound.value
     assert np.isfinite(certificate.bound.value) and np.isfinite(certificate.radii).all()
+
+
+def test_one_output_is_certified_at_the_threshold_of_its_probability():
+    for name in ("sigmoid", "hard_sigmoid", "sparse_sigmoid", "log_sigmoid"):
+        certificate = lip.certify(functional(getattr(ops, name), (1,)), [[-0.25], [0.5]])
+        assert certificate.predictions.tolist() == [0, 1]
+        np.testing.assert_allclose(certificate.radii, [0.25, 0.5], rtol=1e-5)
+    with pytest.raises(ValueError, match="threshold"):
+        lip.certify(functional(lambda x: ops.softmax(x)[:, 1:], (2,)), [[0.0, 1.0]])

@@ -102,6 +102,9 @@ def test_everything_is_saved_with_its_model(tmp_path):
     copy = keras.models.load_model(tmp_path / "model.keras")
     for first, second in zip(model.layers, copy.layers, strict=True):
         assert first.get_config() == second.get_config()
+    plain, x = lip.vanilla_export(model), np.ones((1, 8, 8, 2))
+    assert "deel_style_lip" not in plain.to_json()
+    np.testing.assert_array_equal(plain(x), model(x))
 
 
 @pytest.mark.parametrize(

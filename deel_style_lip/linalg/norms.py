@@ -104,14 +104,14 @@ def proven_norm(matrices: np.ndarray) -> float:
     >>> 5 < proven_norm(np.array([[3.0, 4.0]])) < 5 + 1e-9
     True
     """
-    stack = np.asarray(matrices, dtype=np.result_type(matrices.dtype, np.float64))
+    stack = np.array(matrices, dtype=np.float64)  # the one copy: a kernel can take a gigabyte
     if stack.shape[-2] < stack.shape[-1]:
         stack = stack.swapaxes(-1, -2)
-    largest = float(np.abs(stack).max())
+    largest = float(np.maximum(stack.max(), -stack.min()))
     if largest == 0 or not math.isfinite(largest):
         return largest
-    stack = stack / largest
-    top = np.linalg.eigvalsh(stack.conj().swapaxes(-1, -2) @ stack).max()
+    stack /= largest
+    top = np.linalg.eigvalsh(stack.swapaxes(-1, -2) @ stack).max()
     # The product and the eigenvalues each err by at most about rows * columns roundings.
     slack = 4 * (stack.shape[-2] * stack.shape[-1] + 64) * np.finfo(np.float64).eps
     return largest * math.sqrt(top) * float(1 + slack)

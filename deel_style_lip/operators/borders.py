@@ -89,4 +89,6 @@ def _edge(x: Tensor, axis: int, count: int) -> Tensor:
     ends = (None, count) if count > 0 else (count, None)
     edge = layout.along(x, axis, *ends)
     turns = -(-abs(count) // (x.shape[axis] or 1))  # an unknown size may be 1
-    return edge if turns == 1 else layout.along(ops.concatenate([edge] * turns, axis), axis, *ends)
+    for _ in range((turns - 1).bit_length()):
+        edge = layout.along(ops.concatenate([edge, edge], axis), axis, *ends)
+    return edge

@@ -95,7 +95,9 @@ def _both(name: str) -> list[Any]:
 
 
 SOFTMAXES = (layers.Softmax, *_both("softmax"), *_both("log_softmax"))
-SIGMOIDS = tuple(_both("sigmoid"))
+SIGMOIDS = (*_both("sigmoid"), *_both("log_sigmoid"))
+CLIPPED_SIGMOIDS = (*_both("hard_sigmoid"), *_both("sparse_sigmoid"))  # which can tie two classes
+PROBABILITIES = (*SOFTMAXES, *SIGMOIDS, *CLIPPED_SIGMOIDS, *_both("sparsemax"))
 
 RULES: dict[Any, Rule] = {
     **{kind: _smooth(slope) for name, slope in _SLOPES.items() for kind in _both(name)},

@@ -137,9 +137,11 @@ def test_wide_and_long_orthogonal_kernels(layer, shape, rng):
         assert 1 - 1e-5 <= values.min() <= values.max() <= lip.lipschitz_bound(model).value <= SLACK
 
 
-def test_an_orthogonal_convolution_learns_another_and_stays_orthogonal(rng):
+@pytest.mark.parametrize("start", [1, 0])
+def test_an_orthogonal_convolution_learns_another_and_stays_orthogonal(start, rng):
     teacher, student = (functional(layers.OrthoConv2D(8, 3, strides=2), (4, 4, 4)) for _ in "ts")
     x = normal(rng, 256, 4, 4, 4)
+    student.set_weights([start * weight for weight in student.get_weights()])
     student.compile(keras.optimizers.Adam(0.03), "mse")
     losses = student.fit(x, scramble(teacher, rng)(x), epochs=30, verbose=0).history["loss"]
     assert losses[-1] < 0.1 * losses[0]
