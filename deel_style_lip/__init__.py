@@ -6,6 +6,7 @@ Importing this package registers its classes, so that `keras.models.load_model` 
 import importlib.metadata
 
 from deel_style_lip import (
+    activations,
     callbacks,
     constraints,
     initializers,
@@ -27,6 +28,7 @@ from deel_style_lip.estimates import (
 )
 from deel_style_lip.export import vanilla_export
 from deel_style_lip.native import NativeStatus, native_status
+from deel_style_lip.resuming import resumable_fit
 from deel_style_lip.serving import export_saved_model
 from deel_style_lip.spectra import SingularValues, singular_values
 
@@ -43,6 +45,7 @@ __all__ = [
     "Sequential",
     "SingularValues",
     "UnboundedError",
+    "activations",
     "callbacks",
     "certify",
     "constraints",
@@ -58,6 +61,7 @@ __all__ = [
     "native_status",
     "register_rule",
     "regularizers",
+    "resumable_fit",
     "singular_values",
     "testing",
     "vanilla_export",

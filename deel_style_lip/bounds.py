@@ -5,7 +5,7 @@ import dataclasses
 import decimal
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar
 
 import keras
@@ -104,15 +104,16 @@ def register_rule(kind: Any, rule: float | Callable[[Any], float]) -> None:
     _registered[kind] = gain
 
 
-def gains_of(traced: Graph) -> dict[Call, Gain]:
-    """The proven gain of each call."""
+def gains_of(traced: Graph, skip: Collection[Call] = ()) -> dict[Call, Gain]:
+    """The proven gain of each call, but for those to `skip`."""
     for tensor in keras.tree.flatten(traced.inputs):
         if tensor.ndim < 2 or not keras.backend.is_float_dtype(tensor.dtype):
             raise UnboundedError(
                 f"Input {tensor.name!r} must be a batch of floats with at least one feature axis, "
                 f"but has dtype {tensor.dtype} and shape {tensor.shape}."
             )
-    rules = {call: _refusing(call, _rule) for call in traced.calls}  # before any slow work
+    calls = [call for call in traced.calls if call not in skip]
+    rules = {call: _refusing(call, _rule) for call in calls}  # before any slow work
     gains = {call: _refusing(call, functools.partial(_gain, rule)) for call, rule in rules.items()}
     for call in free_sizes.unproven(traced, [call for call in gains if gains[call].broadcasts]):
         raise _refusal(

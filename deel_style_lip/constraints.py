@@ -14,13 +14,15 @@ from typing import Any
 import keras
 from keras import ops
 
-from deel_style_lip import arguments, backend, parametrizations, stock_kernels
+from deel_style_lip import arguments, backend, operators, parametrizations, stock_kernels
 from deel_style_lip.backend import Tensor
 from deel_style_lip.contract import serializable
 from deel_style_lip.stock_kernels import Strides
 
 
-class _Bounding(keras.constraints.Constraint, metaclass=abc.ABCMeta):
+class BoundingConstraint(keras.constraints.Constraint, metaclass=abc.ABCMeta):
+    """A constraint under which a stock layer keeps `k_coef_lip`."""
+
     def __init__(self, k_coef_lip: float, strides: Strides) -> None:
         self.k_coef_lip = arguments.positive_number("k_coef_lip", k_coef_lip)
         self.strides = stock_kernels.checked_strides(strides)
@@ -35,12 +37,17 @@ class _Bounding(keras.constraints.Constraint, metaclass=abc.ABCMeta):
             kernel, self._parametrization(), self.k_coef_lip, self.strides
         )
 
+    def constant(self, operator: operators.Operator, kernel_shape: tuple[int, ...]) -> float:
+        """What a layer of this geometry keeps, whose strides need not be the constraint's."""
+        assumed = stock_kernels.operator_for(kernel_shape, self.strides)
+        return self.k_coef_lip * operator.overlap / assumed.overlap
+
     def get_config(self) -> dict[str, Any]:
         return {"k_coef_lip": self.k_coef_lip, "strides": self.strides}
 
 
 @serializable
-class SpectralConstraint(_Bounding):
+class SpectralConstraint(BoundingConstraint):
     """Sets all singular values of the kernel to `k_coef_lip`, as `SpectralDense` does.
 
     Args:
@@ -66,7 +73,7 @@ class SpectralConstraint(_Bounding):
 
 
 @serializable
-class FrobeniusConstraint(_Bounding):
+class FrobeniusConstraint(BoundingConstraint):
     """Sets the kernel's Frobenius norm, which is above its spectral norm, to `k_coef_lip`.
 
     >>> ops.convert_to_numpy(FrobeniusConstraint()(ops.array([[3.0, 4.0]])))
@@ -81,7 +88,7 @@ class FrobeniusConstraint(_Bounding):
 
 
 @serializable
-class AutoWeightClipConstraint(_Bounding):
+class AutoWeightClipConstraint(BoundingConstraint):
     """Clips each of the kernel's n entries to ±1/(`scale`·√n), for a constant of 1/`scale`.
 
     >>> ops.convert_to_numpy(AutoWeightClipConstraint()(ops.array([[3.0, -4.0], [0.25, 0.0]])))

@@ -9,14 +9,16 @@ from typing import Any
 import keras
 import numpy as np
 
-from deel_style_lip import arguments, export, files, graph
+from deel_style_lip import arguments, export, files, graph, targets
 from deel_style_lip.callbacks import CertificationCallback
-from deel_style_lip.contract import LipschitzLayer, ScaledContainer, serializable
-from deel_style_lip.losses import MarginLoss
+from deel_style_lip.contract import serializable
+from deel_style_lip.losses import LipschitzLoss
 from deel_style_lip.metrics import SignAccuracy
 
+_METRICS = ("metrics", "weighted_metrics")
 
-class _Container(ScaledContainer):
+
+class _Container(graph.ScaledContainer, graph.AnyWorkers):
     """What the two share. It comes before the Keras class in the method order."""
 
     def _configure(self, k_coef_lip: float, metadata: dict[str, Any] | None) -> None:
@@ -30,9 +32,7 @@ class _Container(ScaledContainer):
 
     def condense(self: Any) -> None:
         """Overwrites each layer's free weights with the constrained ones."""
-        for layer in graph.every_layer(self):
-            if isinstance(layer, LipschitzLayer) and layer.built:
-                layer.condense()
+        graph.condense(self)
 
     def vanilla_export(self) -> keras.Model:
         """See `deel_style_lip.vanilla_export`."""
@@ -42,33 +42,39 @@ class _Container(ScaledContainer):
         """Keras's `export`, of the `vanilla_export`. For radii too, use `export_saved_model`."""
         self.vanilla_export().export(*args, **kwargs)
 
-    def compile(self, *args: Any, **kwargs: Any) -> None:
-        """Keras's `compile`. Under a binary hinge or KR loss, `"accuracy"` is `SignAccuracy`."""
-        compile_model = self._keras("compile")
-        given = inspect.signature(compile_model).bind(*args, **kwargs).arguments
-        loss = given.get("loss")
-        if isinstance(loss, MarginLoss) and not loss.multiclass:
-            for key in {"metrics", "weighted_metrics"} & given.keys():
-                given[key] = keras.tree.map_structure(_by_sign, given[key])
-        compile_model(**given)
+    def compile(self: Any, *args: Any, **kwargs: Any) -> None:
+        """Keras's `compile`. Under a binary loss of ours, `"accuracy"` is `SignAccuracy`.
 
-    def compile_from_config(self, config: dict[str, Any]) -> None:
-        """Keras does not restore the optimizer of a model that overrides `compile`."""
-        model: Any = self
-        model.compile(**keras.saving.deserialize_keras_object(config))
-        if model.optimizer is not None and model.built:
-            model.optimizer.build(model.trainable_variables)
+        Raises:
+            ValueError: if a provable metric assumes a constant that the layers do not keep.
+        """
+        given = inspect.signature(self._keras("compile")).bind(*args, **kwargs).arguments
+        for key in _METRICS:
+            targets.check_metrics(self, given.get(key))
+        self._compile(given)
+
+    def compile_from_config(self: Any, config: dict[str, Any]) -> None:
+        """Keras does not restore the optimizer of a model that overrides `compile`.
+
+        The weights are not loaded yet, so the metrics' assumptions cannot be checked here.
+        """
+        self._compile(keras.saving.deserialize_keras_object(config))
+        if self.optimizer is not None and self.built:
+            self.optimizer.build(self.trainable_variables)
 
     def fit(self: Any, *args: Any, **kwargs: Any) -> keras.callbacks.History:
-        """Keras's `fit`. Labels in an array are checked before the first step."""
+        """Keras's `fit`. Labels in an array are checked before the first step.
+
+        In `class_weight`, the weight of class 0 also serves the label −1.
+        """
         fit_model = self._keras("fit")
         given = inspect.signature(fit_model).bind(*args, **kwargs).arguments
-        loss = self.loss if self.compiled else None
-        output_shape = getattr(self, "output_shape", None)  # unknown until the model is built
-        if isinstance(loss, MarginLoss) and isinstance(given.get("y"), np.ndarray) and output_shape:
-            y = given["y"]
+        loss, y = self.loss if self.compiled else None, given.get("y")
+        if isinstance(loss, LipschitzLoss) and isinstance(y, np.ndarray) and self._output_width():
             y = np.unique(y) if y.shape[1:] in ((), (1,)) else y  # not a row for each sample
-            loss.decode(y, output_shape[-1] if len(output_shape) > 1 else 1)
+            loss.decode(y, self._output_width())
+            if 0 in (weights := given.get("class_weight") or {}):
+                given["class_weight"] = {-1: weights[0], **weights}
         if isinstance(given.get("callbacks"), list | tuple):
             given["callbacks"] = sorted(
                 given["callbacks"], key=lambda c: not isinstance(c, CertificationCallback)
@@ -88,6 +94,20 @@ class _Container(ScaledContainer):
     def get_config(self) -> dict[str, Any]:
         config = self._keras("get_config")()
         return {**config, "k_coef_lip": self.k_coef_lip, "metadata": self.metadata}
+
+    def _compile(self: Any, given: dict[str, Any]) -> None:
+        loss = given.get("loss")
+        if isinstance(loss, LipschitzLoss) and (not loss.multiclass or self._output_width() == 1):
+            for key in given.keys() & _METRICS:
+                given[key] = keras.tree.map_structure(_by_sign, given[key])
+        self._keras("compile")(**given)
+        ours = [part for part in keras.tree.flatten(loss) if isinstance(part, LipschitzLoss)]
+        graph.carry_variables(self, [variable for part in ours for variable in part.variables])
+
+    def _output_width(self) -> int | None:
+        """The number of logits, once the model is built and if it has one output."""
+        shape = getattr(self, "output_shape", None)
+        return (shape[-1] if len(shape) > 1 else 1) if isinstance(shape, tuple) else None
 
     def _write(
         self, method: str, suffix: str, path: Any, overwrite: bool, *args: Any, **kwargs: Any

@@ -83,6 +83,13 @@ class LipschitzLayer(keras.Layer, metaclass=abc.ABCMeta):
     def gain(self, input_shape: Shape) -> Gain:
         """A proven bound on `forward` with the present weights."""
 
+    def target(self, constants: list[float]) -> tuple[float, float]:
+        """What `forward` keeps under any weights, after inputs that have these constants.
+
+        Returns the constant of the whole output, and that of each entry alone.
+        """
+        return (self.k_coef_lip * max(constants),) * 2
+
     def forward_in_training(self, inputs: Tensor) -> Tensor:
         """What replaces `forward` under `training=True`. No bound covers it."""
         return self.forward(inputs)
@@ -141,13 +148,3 @@ def scaled(x: Tensor, factor: float) -> Tensor:
 def scaling_gain(factor: float) -> Gain:
     """The gain of `scaled`."""
     return Gain(1.0) if factor == 1 else Gain(rounded_up(abs(factor)), roundings=1)
-
-
-class ScaledContainer:
-    """The part of a model that multiplies its outputs by `k_coef_lip`."""
-
-    k_coef_lip: float
-
-    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
-        outputs = super().call(inputs, training=training, mask=mask)  # type: ignore[misc]
-        return keras.tree.map_structure(lambda y: scaled(y, self.k_coef_lip), outputs)

@@ -7,12 +7,15 @@ from deel_style_lip import backend
 from deel_style_lip.backend import Tensor
 
 
-def decode(labels: Tensor, outputs: int, *, exclusive: bool) -> tuple[Tensor, Tensor]:
+def decode(
+    labels: Tensor, outputs: int, *, exclusive: bool, soft: bool = False
+) -> tuple[Tensor, Tensor]:
     """Returns `(mask, valid)`: booleans of shape (batch, outputs), and a boolean scalar.
 
     With one output, labels are 0/1, ±1 or booleans, of shape (batch,) or (batch, 1). With more,
     they are class numbers of those shapes, or rows that are one-hot, ±1 or, unless `exclusive`,
-    multi-hot. Smoothed labels count as the hard ones.
+    multi-hot. Smoothed labels count as the hard ones. With `soft` they stay as they are, ties
+    included, and the mask holds probabilities.
 
     Wrong values raise `ValueError` at once or, in a TensorFlow graph, `InvalidArgumentError` when
     it runs. Code compiled by XLA cannot raise: there `valid` is false, and the caller gives NaN.
@@ -34,14 +37,18 @@ def decode(labels: Tensor, outputs: int, *, exclusive: bool) -> tuple[Tensor, Te
             f"Labels for a model with {outputs} output(s) must have shape (batch,) or "
             f"(batch, {outputs}), but have shape {shape}."
         )
-    values = ops.cast(labels, "float32")
+    values = backend.widened(labels)
     if len(shape) == 1:
         values = ops.expand_dims(values, 1)
 
     if outputs > 1 and values.shape[1] == 1:
-        mask = ops.equal(values, ops.arange(outputs, dtype="float32"))
+        mask = ops.equal(values, ops.arange(outputs, dtype=values.dtype))
         valid = ops.all(ops.any(mask, axis=1))
         expected = f"class numbers from 0 to {outputs - 1}"
+    elif soft:
+        mask, valid = _probabilities(values, exclusive and outputs > 1)
+        expected = "probabilities, -1/+1 or booleans"
+        expected = "rows that mark one class or sum to 1" if exclusive and outputs > 1 else expected
     else:
         mask, valid = _indicators(values)
         expected = "0/1, -1/+1 or booleans"
@@ -77,6 +84,21 @@ def as_logits(predictions: Tensor) -> Tensor:
     return predictions
 
 
+def check_count(mask: Tensor, logits: Tensor) -> None:
+    if None not in (mask.shape[0], logits.shape[0]) and mask.shape[0] != logits.shape[0]:
+        raise ValueError(f"Received {mask.shape[0]} labels for {logits.shape[0]} predictions.")
+
+
+def _probabilities(values: Tensor, one_class: bool) -> tuple[Tensor, Tensor]:
+    values = ops.where(ops.all(ops.equal(ops.abs(values), 1)), ops.relu(values), values)
+    valid = ops.all((values >= 0) & (values <= 1))
+    return values, valid & ops.all(_sum_to_one(values)) if one_class else valid
+
+
+def _sum_to_one(rows: Tensor) -> Tensor:
+    return ops.abs(ops.sum(rows, axis=1, keepdims=True) - 1) < 1e-2
+
+
 def _indicators(values: Tensor) -> tuple[Tensor, Tensor]:
     """Reads one column per output, as signs or as probabilities."""
     signs = ops.all(ops.equal(ops.abs(values), 1))
@@ -84,6 +106,6 @@ def _indicators(values: Tensor) -> tuple[Tensor, Tensor]:
     if values.shape[1] > 1:  # a distribution over classes marks its one largest entry
         top = ops.equal(values, ops.max(values, axis=1, keepdims=True))
         single = ops.equal(ops.sum(ops.cast(top, "int32"), axis=1, keepdims=True), 1)
-        distribution = (ops.abs(ops.sum(values, axis=1, keepdims=True) - 1) < 1e-2) & single
+        distribution = _sum_to_one(values) & single
         mask, decided = ops.where(distribution, top, mask), decided | distribution
     return mask, signs | ops.all((values >= 0) & (values <= 1) & decided)

@@ -1,20 +1,53 @@
-"""Metrics for models trained with a hinge."""
+"""Metrics for models trained with a margin. None depends on how the data is batched.
 
+The provable ones are monitors: they take the model's constant on trust, and leave out rounding.
+`certify` proves it, and its radii are never smaller beyond that rounding.
+"""
+
+import abc
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import keras
 from keras import ops
 
-from deel_style_lip import labels
+from deel_style_lip import arguments, labels, scores
 from deel_style_lip.backend import Tensor
-from deel_style_lip.contract import serializable
+from deel_style_lip.contract import PACKAGE, serializable
 
-__all__ = ["SignAccuracy"]
+__all__ = [
+    "KR",
+    "BinaryProvableAvgRobustness",
+    "BinaryProvableRobustAccuracy",
+    "CategoricalProvableAvgRobustness",
+    "CategoricalProvableRobustAccuracy",
+    "MulticlassKR",
+    "SignAccuracy",
+]
+
+# For the names that a loss has too.
+_serializable_apart = keras.saving.register_keras_serializable(f"{PACKAGE}.metrics")
+
+
+class _PerSample(keras.metrics.Mean, metaclass=abc.ABCMeta):
+    multiclass: ClassVar[bool] = False
+
+    def __init__(self, name: str | None = None, dtype: Any = None) -> None:
+        super().__init__(name=name or type(self).__name__, dtype=dtype)
+        self._direction = "up"  # read by EarlyStopping and ModelCheckpoint
+
+    @abc.abstractmethod
+    def per_sample(self, truth: Tensor, logits: Tensor) -> Tensor:
+        """What is averaged; `truth` is 1 for a sample's true outputs, else 0."""
+
+    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
+        truth, logits, valid = _decoded(self, y_true, y_pred)
+        values = ops.cast(self.per_sample(truth, logits), self.dtype)
+        super().update_state(ops.where(valid, values, math.nan), sample_weight)
 
 
 @serializable
-class SignAccuracy(keras.metrics.Mean):
+class SignAccuracy(_PerSample):
     """The share of samples whose outputs all have the sign of their labels.
 
     A hinge separates classes at 0, but Keras's `"accuracy"` thresholds one output at 0.5.
@@ -25,11 +58,185 @@ class SignAccuracy(keras.metrics.Mean):
     """
 
     def __init__(self, name: str = "sign_accuracy", dtype: Any = None) -> None:
-        super().__init__(name=name, dtype=dtype)
-        self._direction = "up"  # read by EarlyStopping and ModelCheckpoint
+        super().__init__(name, dtype)
+
+    def per_sample(self, truth: Tensor, logits: Tensor) -> Tensor:
+        return ops.all(ops.equal(truth > 0, logits > 0), axis=-1)
+
+
+class Provable(_PerSample):
+    """A metric of the signed radii that follow from an assumed constant, `lip_const`."""
+
+    def __init__(self, lip_const: float, disjoint_neurons: bool, **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.lip_const = arguments.positive_number("lip_const", lip_const)
+        self.disjoint_neurons = bool(disjoint_neurons)
+
+    @property
+    def slope(self) -> float:
+        """The assumed constant of the lead of one class over another."""
+        if not self.multiclass:
+            return self.lip_const
+        return self.lip_const * (2 if self.disjoint_neurons else math.sqrt(2))
+
+    def radii(self, truth: Tensor, logits: Tensor) -> Tensor:
+        """Of shape (batch, tasks), and negative where the prediction is wrong."""
+        leads = scores.lead(truth, logits)[:, None] if self.multiclass else (2 * truth - 1) * logits
+        return leads / self.slope
+
+    def get_config(self) -> dict[str, Any]:
+        heads = {"disjoint_neurons": self.disjoint_neurons} if self.multiclass else {}
+        return {**super().get_config(), "lip_const": self.lip_const, **heads}
+
+
+class _Accuracy(Provable):
+    def __init__(self, epsilon: float, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.epsilon = arguments.positive_number("epsilon", epsilon, zero=True)
+
+    def per_sample(self, truth: Tensor, logits: Tensor) -> Tensor:
+        return ops.mean(ops.cast(self.radii(truth, logits) > self.epsilon, self.dtype), axis=-1)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "epsilon": self.epsilon}
+
+
+class _Robustness(Provable):
+    def __init__(self, negative_robustness: bool, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.negative_robustness = bool(negative_robustness)
+
+    def per_sample(self, truth: Tensor, logits: Tensor) -> Tensor:
+        radii = self.radii(truth, logits)
+        return ops.mean(radii if self.negative_robustness else ops.relu(radii), axis=-1)
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "negative_robustness": self.negative_robustness}
+
+
+@serializable
+class BinaryProvableRobustAccuracy(_Accuracy):
+    """The share of outputs with y·f/`lip_const` above `epsilon`, for y = ±1.
+
+    >>> float(BinaryProvableRobustAccuracy(0.5)([1, 0], [[0.4], [-0.6]]))
+    0.5
+    """
+
+    def __init__(self, epsilon: float = 36 / 255, lip_const: float = 1.0, **kwargs: Any) -> None:
+        super().__init__(epsilon, lip_const, True, **kwargs)
+
+
+@serializable
+class CategoricalProvableRobustAccuracy(_Accuracy):
+    """The share of samples whose true class leads by more than 2·`lip_const`·`epsilon`.
+
+    Args:
+        epsilon: the radius.
+        lip_const: the model's constant.
+        disjoint_neurons: true if that holds for each output alone, as after a `FrobeniusDense`.
+            False if it holds for all together, as after a `SpectralDense`: √2 then replaces the 2.
+
+    >>> float(CategoricalProvableRobustAccuracy(0.5)([0, 1], [[1.1, 0.0], [0.0, 0.9]]))
+    0.5
+    """
+
+    multiclass = True
+
+    def __init__(
+        self,
+        epsilon: float = 36 / 255,
+        lip_const: float = 1.0,
+        disjoint_neurons: bool = True,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(epsilon, lip_const, disjoint_neurons, **kwargs)
+
+
+@serializable
+class BinaryProvableAvgRobustness(_Robustness):
+    """The mean of y·f/`lip_const`. A wrong output counts as 0, unless `negative_robustness`.
+
+    >>> float(BinaryProvableAvgRobustness()([1, 1], [[3.0], [-1.0]]))
+    1.5
+    """
+
+    def __init__(
+        self, lip_const: float = 1.0, negative_robustness: bool = False, **kwargs: Any
+    ) -> None:
+        super().__init__(negative_robustness, lip_const, True, **kwargs)
+
+
+@serializable
+class CategoricalProvableAvgRobustness(_Robustness):
+    """The mean of the radii of `CategoricalProvableRobustAccuracy`.
+
+    A wrong prediction counts as 0, unless `negative_robustness`.
+
+    >>> float(CategoricalProvableAvgRobustness()([0, 0], [[3.0, 0.0], [0.0, 1.0]]))
+    0.75
+    """
+
+    multiclass = True
+
+    def __init__(
+        self,
+        lip_const: float = 1.0,
+        disjoint_neurons: bool = True,
+        negative_robustness: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(negative_robustness, lip_const, disjoint_neurons, **kwargs)
+
+
+@_serializable_apart
+class KR(keras.metrics.Metric):
+    """E₊[f] − E₋[f] over all the data, averaged over the outputs. Sample weights weigh the means.
+
+    `losses.KR` as a metric is instead a mean over batches, which small batches bias.
+
+    >>> metric = KR()
+    >>> [float(metric(y, f)) for y, f in [([1], [[2.0]]), ([0], [[-1.0]])]]
+    [2.0, 3.0]
+    """
+
+    multiclass: ClassVar[bool] = False
+
+    def __init__(self, name: str | None = None, dtype: Any = None) -> None:
+        super().__init__(name=name or type(self).__name__, dtype=dtype)
+        self._direction = "up"
+        self.sums: keras.Variable | None = None  # (of f and of 1, positive and negative, outputs)
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
-        logits = labels.as_logits(y_pred)
-        mask, valid = labels.decode(y_true, logits.shape[1], exclusive=False)
-        right = ops.cast(ops.all(ops.equal(mask, logits > 0), axis=-1), self.dtype)
-        super().update_state(ops.where(valid, right, math.nan), sample_weight)
+        truth, logits, valid = _decoded(self, y_true, y_pred)
+        if self.sums is None:
+            self.sums = self.add_variable((2, 2, logits.shape[1]), "zeros", name="sums")
+        sides = ops.stack([truth, 1 - truth])
+        if sample_weight is not None:
+            sides = sides * ops.reshape(ops.cast(sample_weight, self.dtype), (-1, 1))
+        sums = ops.sum(ops.stack([sides * logits, sides]), axis=2)
+        self.sums.assign(self.sums + ops.where(valid, sums, math.nan))
+
+    def result(self) -> Tensor:
+        if self.sums is None:
+            return ops.zeros((), self.dtype)
+        positive, negative = ops.unstack(ops.divide_no_nan(*ops.unstack(self.sums)))
+        return ops.mean(positive - negative)
+
+
+@_serializable_apart
+class MulticlassKR(KR):
+    """`KR` of each class against the rest, averaged over the classes."""
+
+    multiclass = True
+
+
+def _decoded(metric: Any, y_true: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    logits = ops.cast(labels.as_logits(y_pred), metric.dtype)
+    if metric.multiclass and logits.shape[1] == 1:
+        raise ValueError(
+            f"{type(metric).__name__} needs one output per class, but the model has a single "
+            "output. Use the binary metric."
+        )
+    truth, valid = labels.decode(y_true, logits.shape[1], exclusive=metric.multiclass)
+    labels.check_count(truth, logits)
+    return ops.cast(truth, metric.dtype), logits, valid

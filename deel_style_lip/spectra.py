@@ -2,16 +2,17 @@
 
 import dataclasses
 import math
+from collections.abc import Collection
+from typing import Any
 
 import keras
 import numpy as np
-from keras import ops
 
 from deel_style_lip import graph, operators
 from deel_style_lip.graph import Call
 from deel_style_lip.layers.kernel import KernelLayer
 from deel_style_lip.linalg import spectrum
-from deel_style_lip.stock_rules import NoBound, kernels
+from deel_style_lip.stock_rules import kernels
 
 _MOST_PRODUCTS = 2**31  # for one convolution, over all frequencies: a second or two
 _UNKNOWN_SIZE = 16  # the output pixels per axis that stand for an unknown size
@@ -56,28 +57,56 @@ def singular_values(model: keras.Layer) -> dict[str, SingularValues]:
     >>> round(found.smallest, 4), round(found.largest, 4), found.exact
     (1.0, 1.0, True)
     """
-    found = {}
+    return {name: of_call(call) for name, call in linear_calls(model).items()}
+
+
+def linear_calls(model: keras.Layer, names: Collection[str] | None = None) -> dict[str, Call]:
+    """The first call of each dense layer and convolution, or of those that are named."""
+    found: dict[str, Call] = {}
     for call in graph.trace(model).calls:
-        if call.name not in found and (linear := _linear_map(call)):
-            if not np.isfinite(linear[1]).all():
-                raise ValueError(f"The weights of layer {call.name!r} are not finite.")
-            found[call.name] = _singular_values(*linear, call.inputs[0].shape)
-    return found
+        layer = call.operation
+        stock = call.kind in kernels.RULES and isinstance(layer, keras.Layer)
+        if isinstance(layer, KernelLayer) or (stock and not layer.dtype_policy.quantization_mode):
+            found.setdefault(call.name, call)
+    if names is None:
+        return found
+    chosen = {key: call for key, call in found.items() if {key, call.operation.name} & set(names)}
+    if unknown := set(names) - {*chosen, *(call.operation.name for call in chosen.values())}:
+        raise ValueError(
+            f"Model {model.name!r} has no dense layer or convolution named {sorted(unknown)}, only "
+            f"{list(found)}."
+        )
+    return chosen
 
 
-def _linear_map(call: Call) -> tuple[operators.Operator, np.ndarray] | None:
-    if isinstance(call.operation, KernelLayer):
-        return call.operation.operator, ops.convert_to_numpy(call.operation.effective_kernel())
-    try:
-        return kernels.linear_map(call) if call.kind in kernels.RULES else None
-    except NoBound:
-        return None
+def of_call(call: Call) -> SingularValues:
+    """For one of `linear_calls`."""
+    layer = call.operation
+    if isinstance(layer, KernelLayer):
+        operator, kernel = layer.operator, layer.effective_kernel()
+    else:
+        operator, kernel = kernels.linear_map(call)
+    return _singular_values(operator, _finite(call, kernel), call.inputs[0].shape)
+
+
+def of_free_kernel(call: Call) -> np.ndarray:
+    """Those of the kernel as a matrix, before any constraint, for one of `linear_calls`."""
+    ours = isinstance(call.operation, KernelLayer)
+    kernel = _finite(call, call.operation.kernel if ours else kernels.linear_map(call)[1])
+    return np.linalg.svd(kernel.reshape(-1, kernel.shape[-1]), compute_uv=False)
+
+
+def _finite(call: Call, kernel: Any) -> np.ndarray:
+    values = np.asarray(kernel, np.float64)
+    if not np.isfinite(values).all():
+        raise ValueError(f"The weights of layer {call.name!r} are not finite.")
+    return values
 
 
 def _singular_values(
     operator: operators.Operator, kernel: np.ndarray, input_shape: tuple
 ) -> SingularValues:
-    matrices, exact = kernel.astype(np.float64), True
+    matrices, exact = kernel, True
     if isinstance(operator, operators.Sliding):
         phases = spectrum.unit_stride(operator.by_group(matrices), operator.tap_strides)
         taps = phases.shape[: operator.rank]

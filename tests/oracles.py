@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 import tensorflow as tf
+from scipy import special
 from scipy.sparse import linalg
 
 
@@ -128,3 +129,43 @@ def hinge_and_kr(positive, logits, margin, multiclass):
         means = [f[side].mean() if side.any() else 0 for side in (is_true, ~is_true)]
         krs.append(means[0] - means[1])
     return np.mean(hinges), np.mean(krs)
+
+
+def by_sample(function):
+    """The mean of a function of the true class's logit and its rivals'."""
+    return lambda hot, logits: np.mean(
+        [function(z[row > 0][0], z[row == 0]) for row, z in zip(hot, logits, strict=True)]
+    )
+
+
+def soft_hkr(hot, logits, alpha, margin, sharpness):
+    def term(signed):
+        return np.maximum(0, margin / 2 - signed) - signed / alpha
+
+    loss = by_sample(
+        lambda own, rivals: term(own) + special.softmax(sharpness * rivals) @ term(-rivals)
+    )
+    return loss(hot, logits)
+
+
+def lse_hkr(hot, logits, alpha, margin, sharpness):
+    def loss(own, rivals):
+        rival = special.logsumexp(sharpness * rivals) / sharpness
+        return alpha * (max(0, margin / 2 - own) + max(0, margin / 2 + rival)) - own + rival
+
+    return by_sample(loss)(hot, logits)
+
+
+def crossentropy(targets, logits):
+    return -(targets * special.log_softmax(np.asarray(logits, np.float64), axis=1)).sum(1).mean()
+
+
+def radius_loss(hot, logits, vectors, epsilon, temperature, gamma):
+    classes, values = hot.argmax(axis=1), []
+    for own, z in zip(classes, logits, strict=True):
+        gaps = np.linalg.norm(vectors - vectors[:, [own]], axis=0)
+        radii = np.delete(z[own] - z, own) / np.delete(gaps, own)
+        cost = np.log1p(np.exp((epsilon - radii) / temperature).sum())
+        rate = gamma * np.mean(logits[classes == own].argmax(axis=1) == own)
+        values.append(temperature * (-np.expm1(-rate * cost) / rate if rate else cost))
+    return np.mean(values)

@@ -13,6 +13,11 @@ import deel_style_lip as lip
 
 ROOT = Path(__file__).resolve().parent.parent
 PROGRAMS = ROOT / "tests" / "programs"
+ON_JAX = {
+    "KERAS_BACKEND": "jax",
+    "DEEL_STYLE_LIP_NATIVE": "auto",
+    "PYTHONPATH": str(ROOT / "tests"),
+}
 
 
 def normal(rng, *shape):
@@ -70,6 +75,16 @@ def functional(function, shape=(4,)):
 def blobs(rng, count=256, shape=(6,), classes=3):
     y = np.arange(count) % classes
     return 1.5 * normal(rng, classes, *shape)[y] + 0.5 * normal(rng, count, *shape), y
+
+
+class Crash(keras.callbacks.Callback):
+    def __init__(self, step):
+        super().__init__()
+        self.step = step
+
+    def on_train_batch_end(self, batch, logs=None):
+        if int(self.model.optimizer.iterations) == self.step:
+            raise KeyboardInterrupt
 
 
 def run(*command, cwd=None, check=True, **environment):

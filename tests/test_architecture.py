@@ -4,17 +4,17 @@ from support import ROOT
 
 # A module imports only from rows above its own.
 ROWS = [
-    {"backend", "arguments", "files"},
-    {"native", "labels"},
+    {"backend", "arguments", "files", "summaries"},
+    {"native", "labels", "scores", "shuffling"},
     {"contract", "linalg"},
     {"graph", "operators", "batches", "datasets"},
     {"parametrizations", "stock_rules", "free_sizes", "export", "estimates", "losses", "metrics"},
-    {"layers", "stock_kernels", "bounds"},
-    {"constraints", "regularizers", "spectra", "radii", "testing"},
-    {"initializers", "certification", "serving"},
+    {"layers", "stock_kernels", "bounds", "resuming"},
+    {"activations", "constraints", "regularizers", "spectra", "radii", "testing"},
+    {"initializers", "targets", "certification", "serving"},
     {"callbacks"},
     {"containers"},
-    {"recipe", "__init__"},
+    {"model", "recipe", "__init__"},
 ]
 ROW_OF = {name: index for index, row in enumerate(ROWS) for name in row}
 PACKAGE = ROOT / "deel_style_lip"
@@ -40,6 +40,6 @@ def test_backends_and_keras_internals_stay_in_their_files():
     def users(prefix):
         return {part for part, name in imports() if f"{name}.".startswith(prefix)}
 
-    assert users("tensorflow.") == {"backend", "native"}
+    assert users("tensorflow.") == {"backend", "native", "shuffling", "summaries"}
     assert users("jax.") == {"backend"}
     assert users("keras.src.") == {"graph"}

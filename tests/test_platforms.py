@@ -1,10 +1,9 @@
 """Other backends and devices, each in a process of its own."""
 
 import pytest
-from support import PROGRAMS, ROOT, python
+from support import ON_JAX, PROGRAMS, ROOT, python
 
 TESTS = str(ROOT / "tests")
-ON_JAX = {"KERAS_BACKEND": "jax", "DEEL_STYLE_LIP_NATIVE": "auto", "PYTHONPATH": TESTS}
 
 
 def test_jax(tmp_path):
@@ -16,9 +15,16 @@ def test_every_layer_passes_the_public_check_on_jax(half):
     assert "done" in python(PROGRAMS / "layers_on_jax.py", half, **ON_JAX).stdout
 
 
-def test_random_convolutions_on_jax():
-    chosen = [ROOT / "tests/layers/test_convolutional.py", "-k", "random", "--cases", 8]
-    assert "16 passed" in python("-m", "pytest", "-p", "no:cacheprovider", *chosen, **ON_JAX).stdout
+@pytest.mark.parametrize(
+    ("file", "chosen"),
+    [
+        ("layers/test_convolutional.py", "random"),
+        ("test_callbacks.py", "not before_the_first"),
+    ],
+)
+def test_the_same_tests_pass_on_jax(file, chosen):
+    options = ["-p", "no:cacheprovider", "-k", chosen, "--cases", 8]
+    assert " passed" in python("-m", "pytest", ROOT / "tests" / file, *options, **ON_JAX).stdout
 
 
 def test_two_replicas():

@@ -140,7 +140,7 @@ def test_random_stock_convolution(case):
     layer = getattr(layers, kind.format(rank))(
         **arguments, **{n: options[n] for n in names.split()}
     )
-    sizes = [(40,), (7, 8), (3, 4, 3)][rank - 1]
+    sizes = np.multiply([(40,), (7, 8), (3, 4, 3)][rank - 1], layer.dilation_rate).tolist()
     shape = (*sizes, groups * int(rng.integers(1, 3)))
     model = scramble(functional(layer, shape), rng)
     if rng.random() < 0.5:

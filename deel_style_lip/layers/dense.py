@@ -1,5 +1,6 @@
 """Fully connected layers."""
 
+import math
 from typing import Any
 
 from deel_style_lip import arguments, operators, parametrizations
@@ -67,6 +68,10 @@ class FrobeniusDense(KernelLayer):
         constraint = parametrizations.Frobenius(by_column=bool(disjoint_neurons))
         super().__init__(operator, constraint, activation=activation, use_bias=use_bias, **kwargs)
         self.disjoint_neurons = constraint.by_column
+
+    def target(self, constants: list[float]) -> tuple[float, float]:
+        whole, each = super().target(constants)
+        return whole * (math.sqrt(self.units) if self.disjoint_neurons else 1), each
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "disjoint_neurons": self.disjoint_neurons}

@@ -9,7 +9,7 @@ from typing import Any
 import keras
 from keras import ops
 
-from deel_style_lip import parametrizations
+from deel_style_lip import backend, graph, parametrizations
 from deel_style_lip.backend import Shape, Tensor
 from deel_style_lip.contract import Gain, LipschitzLayer, scaled
 from deel_style_lip.operators import Operator, in_layout
@@ -170,7 +170,12 @@ class KernelLayer(LipschitzLayer):
     def _applied(self, kernel: Tensor, x: Tensor) -> Tensor:
         """The layer's function of a channels-last tensor."""
         y = self.operator.apply(x, kernel)
-        return y if self.bias is None else ops.add(y, self.bias)
+        y = y if self.bias is None else ops.add(y, self.bias)
+        if len(y.shape) > 2:
+            return y
+        # A caller may keep many eager outputs, which must not each keep a kernel.
+        traced = backend.is_traced(kernel)
+        return graph.with_class_vectors(y, (lambda: kernel) if traced else self.effective_kernel)
 
     def _frozen(self, operator: Operator, kernel: Tensor) -> Callable[[Tensor], Tensor]:
         """`_applied`, in stock layers."""

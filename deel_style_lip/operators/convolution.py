@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
@@ -10,7 +11,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments
+from deel_style_lip import arguments, backend
 from deel_style_lip.backend import Shape, Tensor
 from deel_style_lip.contract import Gain
 from deel_style_lip.linalg import spectrum
@@ -85,7 +86,8 @@ class Sliding(Operator):
         return tuple(input_shape[i] for i in layout.spatial_axes(self.data_format, self.rank + 2))
 
     def apply(self, inputs: Tensor, kernel: Tensor) -> Tensor:
-        return self.around(lambda x: self._convolve(x, kernel), inputs)
+        linear = functools.partial(self.around, lambda x: self._convolve(x, kernel))
+        return backend.never_empty(linear, inputs)
 
     def around(self, core: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
         if self.padding == "circular":

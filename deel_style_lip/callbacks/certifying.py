@@ -1,4 +1,4 @@
-"""Callbacks for `model.fit`."""
+"""Certified accuracy after each epoch."""
 
 import numbers
 from collections.abc import Iterable, Iterator
@@ -9,8 +9,6 @@ import keras
 from deel_style_lip import arguments
 from deel_style_lip.certification import Certificate, certify
 from deel_style_lip.radii import RadiusFunction
-
-__all__ = ["CertificationCallback"]
 
 
 class CertificationCallback(keras.callbacks.Callback):

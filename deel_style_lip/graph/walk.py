@@ -1,7 +1,4 @@
-"""The one walk over a model: every call of a layer or op, in order, through nested models.
-
-All use of Keras's internals is in this file.
-"""
+"""The one walk over a model: every call of a layer or op, in order, through nested models."""
 
 import dataclasses
 import functools
@@ -13,7 +10,8 @@ import keras
 from keras import KerasTensor, tree
 from keras.src.models.functional import Functional
 
-from deel_style_lip.contract import LipschitzLayer, ScaledContainer
+from deel_style_lip.contract import LipschitzLayer
+from deel_style_lip.graph.hooks import ScaledContainer
 
 T = TypeVar("T")
 
@@ -173,9 +171,11 @@ def assemble(inputs: Any, outputs: Any, name: str) -> keras.Model:
     return keras.Model(inputs, outputs, name=name)
 
 
-def every_layer(model: keras.Layer) -> list[keras.Layer]:
-    """The model and all the layers inside it, each once."""
-    return model._flatten_layers()
+def condense(model: keras.Layer) -> None:
+    """Condenses each of our layers inside the model, whether or not a walk can reach it."""
+    for layer in model._flatten_layers():
+        if isinstance(layer, LipschitzLayer) and layer.built:
+            layer.condense()
 
 
 @dataclasses.dataclass(frozen=True)

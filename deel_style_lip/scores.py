@@ -1,0 +1,28 @@
+"""The true class's score and its rivals', from logits and a `truth` of ones and zeros."""
+
+import numpy as np
+from keras import ops
+
+from deel_style_lip import backend
+from deel_style_lip.backend import Tensor
+
+
+def own(truth: Tensor, logits: Tensor) -> Tensor:
+    return ops.sum(truth * logits, axis=-1)
+
+
+def rivals(truth: Tensor, logits: Tensor) -> Tensor:
+    """The logits, with the true class's so low that no maximum or softmax sees it."""
+    return ops.where(truth > 0, float(np.finfo(backend.dtype_of(logits)).min) / 2, logits)
+
+
+def lead(truth: Tensor, logits: Tensor) -> Tensor:
+    """By how much the true class is ahead of its best rival."""
+    return own(truth, logits) - ops.max(rivals(truth, logits), axis=-1)
+
+
+def as_classes(truth: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """One output f counts as the two logits (0, f)."""
+    if logits.shape[1] > 1:
+        return truth, logits
+    return ops.concatenate([1 - truth, truth], axis=1), ops.pad(logits, [(0, 0), (1, 0)])
