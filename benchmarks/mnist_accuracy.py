@@ -5,10 +5,10 @@ python benchmarks/mnist_accuracy.py --data mnist.npz
 
 import argparse
 import dataclasses
-import math
 import time
 
 import keras
+import mnist
 import numpy as np
 import tensorflow as tf
 from networks import layers_of
@@ -16,7 +16,6 @@ from networks import layers_of
 import deel_style_lip as lip
 
 EPOCHS = 8
-BATCH_SIZE = 256
 RADIUS = 0.3
 
 
@@ -71,22 +70,13 @@ def run(
     min_margin: float = 1.0,
     learning_rate: float = 3e-3,
 ) -> Result:
-    """With `validate`, the last 10,000 training images stand in for the test set."""
-    with np.load(data) as mnist:
-        x, x_test = (mnist[k][..., None].astype("float32") / 255 for k in ("x_train", "x_test"))
-        y, y_test = mnist["y_train"], mnist["y_test"]
-    if validate:
-        x, y, x_test, y_test = x[:-10_000], y[:-10_000], x[-10_000:], y[-10_000:]
-
+    train, (x_test, y_test) = mnist.load(data, validate)
     keras.utils.set_random_seed(seed)
     model = lip.Sequential()
     for layer in layers_of("table3", keras, lip.layers):
         model.add(layer)
-    steps = EPOCHS * math.ceil(len(x) / BATCH_SIZE)
-    optimizer = keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(learning_rate, steps))
-    model.compile(optimizer, lip.losses.MulticlassHKR(alpha, min_margin))
     start = time.perf_counter()
-    model.fit(x, y, batch_size=BATCH_SIZE, epochs=EPOCHS, verbose=0)
+    mnist.train(model, lip.losses.MulticlassHKR(alpha, min_margin), train, EPOCHS, learning_rate)
     seconds = time.perf_counter() - start
 
     found = lip.certify(model, x_test, y_test)
@@ -97,10 +87,7 @@ def run(
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--data", required=True, help="MNIST as an .npz with train and test arrays")
-    parser.add_argument("--validate", action="store_true", help="score on held-out training data")
-    parser.add_argument("--seed", type=int, default=argparse.SUPPRESS)
+    parser = mnist.parser(__doc__)
     for option in ("--alpha", "--min-margin", "--learning-rate"):
         parser.add_argument(option, type=float, default=argparse.SUPPRESS)
     print(run(**vars(parser.parse_args())))

@@ -10,28 +10,15 @@ the third, without the change of epoch.
 
 import argparse
 import statistics
-import subprocess
 import sys
 import time
-import venv
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+import peers
 from networks import NETWORKS, layers_of
 
-PEER = Path(__file__).resolve().parent.parent / ".peers" / "deel-lip"
 LIBRARIES = ("deel-lip", "deel_style_lip", "keras")
-
-
-def peer_python() -> Path:
-    python, ready = PEER / "bin" / "python", PEER / "installed"
-    if not ready.exists():
-        venv.create(PEER, with_pip=True)
-        packages = ["deel-lip==1.5.0", "tensorflow==2.15.1"]
-        subprocess.run([python, "-m", "pip", "install", "--quiet", *packages], check=True)
-        ready.touch()
-    return python
 
 
 def milliseconds_per_step(library: str, network: str, data: str, batch_size: int) -> float:
@@ -74,13 +61,10 @@ def main() -> None:
         return
 
     def run(library: str, network: str) -> float:
-        python = peer_python() if library == "deel-lip" else sys.executable
+        python = peers.python_of(library) if library == "deel-lip" else sys.executable
         arguments = ["--data", options.data, "--batch-size", str(options.batch_size)]
-        command = [str(python), __file__, "--worker", library, "--networks", network, *arguments]
-        result = subprocess.run(command, capture_output=True, text=True)
-        if result.returncode:
-            raise SystemExit(result.stderr)
-        return float(result.stdout.splitlines()[-1])
+        worker = ["--worker", library, "--networks", network]
+        return float(peers.last_line(python, __file__, *worker, *arguments))
 
     for network in options.networks:
         rounds = [[run(library, network) for library in LIBRARIES] for _ in range(options.rounds)]

@@ -204,10 +204,3 @@ def scope_of(model: keras.Model) -> contextlib.AbstractContextManager:
 def can_make_variables() -> bool:
     """A `tf.function` refuses variables that are made anew in each call."""
     return not TENSORFLOW or tf.executing_eagerly()
-
-
-def keeps_updates(variable: Any) -> bool:
-    """Whether an assignment to this would last. Compiled JAX keeps only those to its own inputs."""
-    if not isinstance(variable, keras.Variable):
-        return False
-    return TENSORFLOW or is_traced(variable.value) or not is_traced(ops.zeros(()))

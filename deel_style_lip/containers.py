@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from deel_style_lip import arguments, export, files, graph, targets
+from deel_style_lip import arguments, export, files, graph, pipelines, targets
 from deel_style_lip.callbacks import CertificationCallback
 from deel_style_lip.contract import serializable
 from deel_style_lip.losses import LipschitzLoss
@@ -65,7 +65,7 @@ class _Container(graph.ScaledContainer, graph.AnyWorkers):
     def fit(self: Any, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """Keras's `fit`. Labels in an array are checked before the first step.
 
-        In `class_weight`, the weight of class 0 also serves the label −1.
+        In `class_weight`, 0 and −1 both name the negative class, however the labels spell it.
         """
         fit_model = self._keras("fit")
         given = inspect.signature(fit_model).bind(*args, **kwargs).arguments
@@ -73,8 +73,11 @@ class _Container(graph.ScaledContainer, graph.AnyWorkers):
         if isinstance(loss, LipschitzLoss) and isinstance(y, np.ndarray) and self._output_width():
             y = np.unique(y) if y.shape[1:] in ((), (1,)) else y  # not a row for each sample
             loss.decode(y, self._output_width())
-            if 0 in (weights := given.get("class_weight") or {}):
-                given["class_weight"] = {-1: weights[0], **weights}
+        if isinstance(loss, LipschitzLoss) and (weights := given.get("class_weight")):
+            negative = weights.get(0, weights.get(-1, 1.0))
+            given["class_weight"] = {-1: negative, 0: negative, **weights}
+            if self._output_width() == 1:
+                given["x"] = pipelines.with_binary_labels(given.get("x"))
         if isinstance(given.get("callbacks"), list | tuple):
             given["callbacks"] = sorted(
                 given["callbacks"], key=lambda c: not isinstance(c, CertificationCallback)

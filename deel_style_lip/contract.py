@@ -88,7 +88,7 @@ class LipschitzLayer(keras.Layer, metaclass=abc.ABCMeta):
 
         Returns the constant of the whole output, and that of each entry alone.
         """
-        return (self.k_coef_lip * max(constants),) * 2
+        return (self.k_coef_lip * sum(constants),) * 2
 
     def forward_in_training(self, inputs: Tensor) -> Tensor:
         """What replaces `forward` under `training=True`. No bound covers it."""

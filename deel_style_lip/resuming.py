@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from deel_style_lip import arguments, backend, files, shuffling
+from deel_style_lip import arguments, backend, files, pipelines
 from deel_style_lip.losses import LipschitzLoss
 
 _FILE = "backup.npz"
@@ -40,7 +40,7 @@ def resumable_fit(
     Args:
         model: built and compiled. On several workers, a `deel_style_lip.Sequential` or `Model`.
         x: arrays, which are shuffled in an order that depends only on `seed` and the epoch. Or a
-            batched dataset, whose order is its own affair.
+            batched dataset, which must then give the same batches in each epoch of each run.
         y, sample_weight: those of the arrays.
         backup_dir: the folder for the backup.
         epochs: how many in all.
@@ -56,8 +56,13 @@ def resumable_fit(
         raise ValueError(f"Start model {model.name!r} with `keras.Input`, and compile it, first.")
 
     batches = None
-    if shuffling.are_arrays(x):
-        batches = shuffling.Shuffled((x, y, sample_weight), batch_size or 32, seed, drop_remainder)
+    if pipelines.are_arrays(x):
+        batches = pipelines.Shuffled((x, y, sample_weight), batch_size or 32, seed, drop_remainder)
+        if "steps_per_epoch" in kwargs or batches.steps % model.steps_per_execution:
+            raise ValueError(
+                f"An epoch of these arrays has {batches.steps} steps. Pass no `steps_per_epoch`, "
+                "and compile with a `steps_per_execution` that divides them."
+            )
     backup = _Backup(model, Path(backup_dir, _FILE), batches and batches.fingerprint(), epochs)
     first = backup.restore()
     if batches is None:

@@ -14,6 +14,7 @@ from deel_style_lip import bounds, graph
 from deel_style_lip.constraints import BoundingConstraint
 from deel_style_lip.contract import Gain
 from deel_style_lip.graph import Call
+from deel_style_lip.layers.kernel import KernelLayer
 from deel_style_lip.metrics import Provable
 from deel_style_lip.stock_rules import RULES, activations, kernels
 
@@ -92,21 +93,23 @@ def _fault(metric: Provable, target: _Target) -> str | None:
 
 
 def _targets(traced: graph.Graph) -> list[_Target]:
-    ours = [call for call in traced.calls if graph.answers_for_itself(call.operation)]
-    free = [call for call in traced.calls if call not in ours and _drifts(call)]
-    gains = bounds.gains_of(traced, skip=[*ours, *free])
+    ours = {call for call in traced.calls if graph.answers_for_itself(call.operation)}
+    free = {call for call in traced.calls if call not in ours and _drifts(call)}
+    with_kernel = [call for call in ours if isinstance(call.operation, KernelLayer)]
+    gains = bounds.gains_of(traced, skip={*with_kernel, *free})
 
     def visit(call: Call, inputs: list[_Target]) -> list[_Target]:
         wholes = [x.whole for x in inputs]
         culprit = next((x.free for x in inputs if x.free), None)
+        whole = each = math.inf if call in free else 0.0
         if call in gains:
             gain = _constrained(call, gains[call])
             whole = each = gain.of(wholes)
             if call.kind in _ENTRYWISE:
                 each = min(whole, gain.constant * max(x.each for x in inputs))
-        else:
-            whole, each = (math.inf,) * 2 if call in free else call.operation.target(wholes)
-            culprit = culprit or (call.name if math.isinf(whole) else None)
+        if call in ours:
+            whole, each = map(max, (whole, each), call.operation.target(wholes))
+        culprit = culprit or (call.name if math.isinf(whole) else None)
         passed_on = call.kind in _ENTRYWISE and any(x.probability for x in inputs)
         probability = passed_on or call.kind in activations.PROBABILITIES
         return [_Target(whole, each, probability, culprit)] * len(call.outputs)

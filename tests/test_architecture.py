@@ -5,7 +5,7 @@ from support import ROOT
 # A module imports only from rows above its own.
 ROWS = [
     {"backend", "arguments", "files", "summaries"},
-    {"native", "labels", "scores", "shuffling"},
+    {"native", "labels", "scores", "pipelines"},
     {"contract", "linalg"},
     {"graph", "operators", "batches", "datasets"},
     {"parametrizations", "stock_rules", "free_sizes", "export", "estimates", "losses", "metrics"},
@@ -40,6 +40,6 @@ def test_backends_and_keras_internals_stay_in_their_files():
     def users(prefix):
         return {part for part, name in imports() if f"{name}.".startswith(prefix)}
 
-    assert users("tensorflow.") == {"backend", "native", "shuffling", "summaries"}
+    assert users("tensorflow.") == {"backend", "native", "pipelines", "summaries"}
     assert users("jax.") == {"backend"}
     assert users("keras.src.") == {"graph"}

@@ -19,8 +19,9 @@ def test_the_readme_example_runs(tmp_path):
     assert (tmp_path / "served" / "1" / "saved_model.pb").exists()
 
 
-@pytest.mark.parametrize("page", ["bounds", "convolutions", "layers"])
-def test_the_examples_of_a_page_run(page):
+@pytest.mark.parametrize("page", ["bounds", "convolutions", "layers", "losses", "scaling"])
+def test_the_examples_of_a_page_run(page, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
     text, names = (ROOT / "docs" / f"{page}.md").read_text(), {"__name__": page}
     blocks = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
     assert "assert " in blocks[0]
@@ -38,3 +39,10 @@ def test_mnist(monkeypatch):
     assert result.certified >= 0.94
     assert result.flipped_inside == 0
     assert result.flipped_at_double > 1000
+
+
+def test_the_ported_two_moons_tutorial(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    import ported_tutorials
+
+    assert ported_tutorials.two_moons().accuracy >= 0.99

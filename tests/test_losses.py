@@ -208,11 +208,14 @@ def test_sample_and_class_weights(name, rng):
 )
 def test_one_output_takes_each_spelling_with_class_weights(loss, rng):
     model, x, y = mlp(1), normal(rng, 12, 6), np.arange(12) % 2
-    model.compile(keras.optimizers.SGD(0.0), loss, metrics=["accuracy"])
     expected = float(loss(y, model(x), np.where(y, 0.5, 4)))
     for spelling in (y, y > 0, 2 * y - 1, 2.0 * y[:, None] - 1):
+        model.compile(keras.optimizers.SGD(0.0), loss, metrics=["accuracy"])
         history = model.fit(x, spelling, class_weight={0: 4, 1: 0.5}, verbose=0).history
         assert history["loss"][0] == pytest.approx(expected, 1e-5)
+        dataset = tf.data.Dataset.from_tensor_slices((x, spelling)).batch(12)
+        other = model.fit(dataset, class_weight={-1: 4, 1: 0.5}, shuffle=False, verbose=0).history
+        assert other["loss"][0] == pytest.approx(expected, 1e-5)
         assert history["accuracy"][0] == pytest.approx(np.mean((model(x)[:, 0] > 0) == (y > 0)))
 
 

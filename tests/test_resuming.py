@@ -99,7 +99,7 @@ def test_shuffling_dropout_and_adam_resume_exactly(as_dataset, rng, tmp_path):
 
 @pytest.mark.parametrize("drop_remainder", [False, True])
 def test_each_epoch_has_each_sample_once_in_an_order_of_its_own(drop_remainder):
-    batches = lip.shuffling.Shuffled((np.arange(10), None, None), 4, 0, drop_remainder)
+    batches = lip.pipelines.Shuffled((np.arange(10), None, None), 4, 0, drop_remainder)
     epochs = np.concatenate(list(batches.dataset(0, 3))).reshape(3, -1)
     assert [len(set(epoch)) for epoch in epochs] == [8 if drop_remainder else 10] * 3
     assert len(set(map(tuple, epochs))) == 3
@@ -126,6 +126,8 @@ def test_bad_arguments(rng, tmp_path):
     x, y = blobs(rng, 64)
     with pytest.raises(ValueError, match=r"one length.*\[63, 64\]"):
         train(tmp_path, (x, y[1:]))
+    with pytest.raises(ValueError, match="has 2 steps"):
+        train(tmp_path, (x, y), steps_per_epoch=1)
     with pytest.raises(TypeError, match="shuffle"):
         train(tmp_path, (x, y), shuffle=True)
     with pytest.raises(ValueError, match="compile"):

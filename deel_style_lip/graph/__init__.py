@@ -5,6 +5,7 @@ from deel_style_lip.graph.hooks import (
     ScaledContainer,
     carry_variables,
     class_vectors,
+    keeps_updates,
     with_class_vectors,
 )
 from deel_style_lip.graph.walk import (
@@ -35,6 +36,7 @@ __all__ = [
     "class_vectors",
     "condense",
     "declared_inputs",
+    "keeps_updates",
     "operation_type",
     "trace",
     "with_class_vectors",

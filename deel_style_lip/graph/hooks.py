@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 from keras import ops
-from keras.src.backend.common import tensor_attributes
+from keras.src.backend.common import stateless_scope, tensor_attributes
 
 from deel_style_lip import backend
 from deel_style_lip.backend import Tensor
@@ -56,6 +56,14 @@ def carry_variables(model: keras.Model, variables: Iterable[keras.Variable]) -> 
     if missing:
         model._metrics.append(_Passengers(missing.values()))
         model.train_function = model.test_function = None
+
+
+def keeps_updates(variable: Any) -> bool:
+    """Whether an assignment would last. A step on JAX keeps only those to what it carries."""
+    if not isinstance(variable, keras.Variable) or backend.TENSORFLOW:
+        return isinstance(variable, keras.Variable)
+    scope = stateless_scope.get_stateless_scope()
+    return id(variable) in scope.state_mapping if scope else not backend.is_traced(ops.zeros(()))
 
 
 class _Passengers(keras.metrics.Metric):

@@ -48,6 +48,9 @@ class ResidualMerge(LipschitzLayer):
         total = sum(shares)
         return Gain(rounded_up(total), 2, weights=tuple(share / total for share in shares))
 
+    def target(self, constants: list[float]) -> tuple[float, float]:
+        return super().target([max(constants)])
+
     def frozen(self) -> Callable[[Tensor], Tensor]:
         return functools.partial(self._merged, [np.array(share) for share in self._shares()])
 

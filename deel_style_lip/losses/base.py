@@ -57,7 +57,6 @@ class LipschitzLoss(keras.losses.Loss, abc.ABC):
         return self._decoded(self.per_sample, y_true, y_pred)
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
-        y_true, y_pred = (np.asarray(y) if isinstance(y, list) else y for y in (y_true, y_pred))
         loss = super().__call__(y_true, y_pred, sample_weight)
         if backend.replica_count() == 1 or self.reduction in ("sum", "none", None):
             return loss

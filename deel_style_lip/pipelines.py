@@ -1,4 +1,4 @@
-"""Batches of arrays in an order that any process can work out from the seed and the epoch."""
+"""`tf.data` pipelines for `fit`. TensorFlow is imported late, since the backend may be JAX."""
 
 import zlib
 from typing import Any
@@ -13,8 +13,22 @@ def are_arrays(x: Any) -> bool:
     return all(hasattr(leaf, "__array__") for leaf in keras.tree.flatten(x))
 
 
+def with_binary_labels(data: Any) -> Any:
+    """Makes the ±1 or boolean labels of a `tf.data.Dataset` 0/1, which its `class_weight` needs."""
+    import tensorflow as tf
+
+    if not isinstance(data, tf.data.Dataset):
+        return data
+
+    def relabelled(x: Any, y: Any, *weights: Any) -> tuple:
+        y = tf.cast(y, "float32")
+        return x, tf.where(tf.equal(y, -1), 0.0, y), *weights
+
+    return data.map(relabelled)
+
+
 class Shuffled:
-    """Inputs, labels and weights, of which the last two may be `None`.
+    """Batches of arrays, in an order that any process can work out from the seed and the epoch.
 
     Attributes:
         size: the samples in a batch.
@@ -39,7 +53,7 @@ class Shuffled:
 
     def dataset(self, first_epoch: int, epochs: int) -> Any:
         """All the batches of these epochs, as one `tf.data.Dataset`."""
-        import tensorflow as tf  # only now, since the backend may be JAX
+        import tensorflow as tf
 
         with tf.device("CPU:0"):
             tensors = keras.tree.map_structure(tf.constant, self._data)
