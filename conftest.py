@@ -4,6 +4,7 @@ import os
 
 os.environ["NO_GCE_CHECK"] = "true"  # TensorFlow Datasets: no cloud look-ups
 os.environ["MPLBACKEND"] = "agg"
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its threads spin against the other workers
 
 import keras  # noqa: E402
 import numpy as np  # noqa: E402

@@ -14,6 +14,7 @@ from deel_style_lip import (
     linalg,
     losses,
     metrics,
+    model,
     regularizers,
     testing,
 )
@@ -58,6 +59,7 @@ __all__ = [
     "lipschitz_bound",
     "losses",
     "metrics",
+    "model",
     "native_status",
     "register_rule",
     "regularizers",

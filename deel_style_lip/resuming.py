@@ -8,7 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from deel_style_lip import arguments, backend, files, pipelines
+from deel_style_lip import arguments, files, pipelines, replicas
 from deel_style_lip.losses import LipschitzLoss
 
 _FILE = "backup.npz"
@@ -83,7 +83,7 @@ class _Backup(keras.callbacks.Callback):
         super().__init__()
         self.set_model(model)
         self.path, self.epochs = path, epochs
-        with backend.scope_of(model):
+        with replicas.scope_of(model):
             if not model.optimizer.built:
                 model.optimizer.build(model.trainable_variables)
         losses = [
@@ -96,7 +96,7 @@ class _Backup(keras.callbacks.Callback):
     def restore(self) -> int:
         """Loads the backup, if there is one, and returns the number of epochs that it has done."""
         done, values = self._read() if self.path.exists() else (0, [])
-        if not backend.workers_agree(self.model, done):
+        if not replicas.workers_agree(self.model, done):
             raise ValueError(f"The workers see different backups, so {self.path} is not shared.")
         for variable, value in zip(self.variables, values, strict=False):
             variable.assign(value)
@@ -104,13 +104,13 @@ class _Backup(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         # Reading `self.model` brings JAX's variables up to date.
-        if backend.is_chief(self.model) and epoch + 1 < self.epochs:
+        if replicas.is_chief(self.model) and epoch + 1 < self.epochs:
             header = json.dumps({"epochs": epoch + 1, **self.run})
             with files.staged(self.path) as draft:
                 np.savez(draft, *map(np.array, self.variables), header=header)
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
-        if backend.is_chief(self.model):
+        if replicas.is_chief(self.model):
             self.path.unlink(missing_ok=True)
 
     def _read(self) -> tuple[int, list[np.ndarray]]:

@@ -5,7 +5,7 @@ from support import ROOT
 # A module imports only from rows above its own.
 ROWS = [
     {"backend", "arguments", "files", "summaries"},
-    {"native", "labels", "scores", "pipelines"},
+    {"native", "labels", "scores", "pipelines", "replicas"},
     {"contract", "linalg"},
     {"graph", "operators", "batches", "datasets"},
     {"parametrizations", "stock_rules", "free_sizes", "export", "estimates", "losses", "metrics"},
@@ -14,7 +14,8 @@ ROWS = [
     {"initializers", "targets", "certification", "serving"},
     {"callbacks"},
     {"containers"},
-    {"model", "recipe", "__init__"},
+    {"model", "recipe"},
+    {"__init__"},
 ]
 ROW_OF = {name: index for index, row in enumerate(ROWS) for name in row}
 PACKAGE = ROOT / "deel_style_lip"
@@ -40,6 +41,6 @@ def test_backends_and_keras_internals_stay_in_their_files():
     def users(prefix):
         return {part for part, name in imports() if f"{name}.".startswith(prefix)}
 
-    assert users("tensorflow.") == {"backend", "native", "pipelines", "summaries"}
-    assert users("jax.") == {"backend"}
+    assert users("tensorflow.") == {"backend", "native", "pipelines", "replicas", "summaries"}
+    assert users("jax.") == {"backend", "replicas"}
     assert users("keras.src.") == {"graph"}

@@ -7,7 +7,7 @@ import keras
 from keras import ops
 from keras.src.backend.common import stateless_scope, tensor_attributes
 
-from deel_style_lip import backend
+from deel_style_lip import backend, replicas
 from deel_style_lip.backend import Tensor
 from deel_style_lip.contract import scaled
 
@@ -84,7 +84,7 @@ class AnyWorkers:
     def compute_metrics(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """Keras averages the logs of several workers over an axis 0, which a scalar lacks."""
         logs = super().compute_metrics(*args, **kwargs)  # type: ignore[misc]
-        if not backend.on_one_of_several_workers():
+        if not replicas.on_one_of_several_workers():
             return logs
         return keras.tree.map_structure(lambda value: ops.expand_dims(value, 0), logs)
 

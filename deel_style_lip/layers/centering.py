@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments, backend
+from deel_style_lip import arguments, backend, replicas
 from deel_style_lip.backend import Shape, Tensor
 from deel_style_lip.contract import Gain, rounded_up, serializable
 from deel_style_lip.layers.channelwise import ChannelsLayer
@@ -77,7 +77,7 @@ class BatchCentering(_Centering):
         wide = ops.cast(inputs, self.moving_mean.dtype)
         axes = [axis for axis in range(len(wide.shape)) if axis != self._channel_axis % wide.ndim]
         count = ops.cast(ops.size(wide) // self.channels, wide.dtype)
-        total, count = map(backend.sum_over_replicas, (ops.sum(wide, axes), count))
+        total, count = map(replicas.total, (ops.sum(wide, axes), count))
         mean = total / ops.maximum(count, 1)
         steps = ops.relu(self.steps) + 1
         rate = ops.maximum(1 - self.momentum, 1 / steps)

@@ -10,7 +10,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments, backend, labels
+from deel_style_lip import arguments, backend, labels, replicas
 from deel_style_lip.backend import Tensor
 
 
@@ -58,15 +58,15 @@ class LipschitzLoss(keras.losses.Loss, abc.ABC):
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
         loss = super().__call__(y_true, y_pred, sample_weight)
-        if backend.replica_count() == 1 or self.reduction in ("sum", "none", None):
+        if replicas.count() == 1 or self.reduction in ("sum", "none", None):
             return loss
         # Keras averages the replicas' means, as if their batches were of one size.
         by_weight = self.reduction == "mean_with_sample_weight" and sample_weight is not None
         size = ops.cast(ops.sum(sample_weight) if by_weight else ops.shape(y_pred)[0], loss.dtype)
-        replicas, weighted = backend.replica_count(), size * loss
-        sums = backend.sum_over_replicas(ops.stop_gradient(ops.stack([weighted, size])))
+        count, weighted = replicas.count(), size * loss
+        sums = replicas.total(ops.stop_gradient(ops.stack([weighted, size])))
         # Each returns an equal part of the whole, for the logs, with the gradient of its own part.
-        own = replicas * (weighted - ops.stop_gradient(weighted))
+        own = count * (weighted - ops.stop_gradient(weighted))
         return ops.divide_no_nan(sums[0] + own, sums[1])
 
     def get_config(self) -> dict[str, Any]:
@@ -84,7 +84,9 @@ class LipschitzLoss(keras.losses.Loss, abc.ABC):
         if not backend.can_make_variables():  # a loss that is made inside a compiled function
             return value
         dtype = backend.at_least_float32(self.dtype)
-        return keras.Variable(np.array(value, dtype), dtype=dtype, trainable=False, name=name)
+        return keras.Variable(
+            np.array(value, dtype), dtype=dtype, trainable=False, autocast=False, name=name
+        )
 
     def _value(self, name: str) -> Tensor:
         dtype = backend.at_least_float32(self.dtype)

@@ -4,7 +4,7 @@ from typing import Any
 
 from keras import ops
 
-from deel_style_lip import backend
+from deel_style_lip import replicas
 from deel_style_lip.backend import Tensor
 from deel_style_lip.contract import serializable
 from deel_style_lip.losses.base import LipschitzLoss, hinge, hinge_and_kr
@@ -41,7 +41,7 @@ def _kr(positive: Tensor, logits: Tensor) -> Tensor:
     """Terms whose mean over the batch is E₊[f] − E₋[f]. A side with no sample adds nothing."""
     negative = 1 - positive
     counts = ops.stack([ops.sum(positive, axis=0), ops.sum(negative, axis=0)])
-    counts = backend.sum_over_replicas(counts)
+    counts = replicas.total(counts)
     weights = ops.sum(counts, axis=0) / ops.maximum(counts, 1.0)
     return ops.mean(logits * (positive * weights[0] - negative * weights[1]), axis=-1)
 

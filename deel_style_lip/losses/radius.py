@@ -6,7 +6,7 @@ from typing import Any
 
 from keras import ops
 
-from deel_style_lip import arguments, backend, graph, scores
+from deel_style_lip import arguments, graph, replicas, scores
 from deel_style_lip.backend import Tensor
 from deel_style_lip.contract import serializable
 from deel_style_lip.linalg import norms
@@ -93,5 +93,5 @@ def _class_accuracy(truth: Tensor, logits: Tensor) -> Tensor:
     """For each sample, the share of its class that the whole batch gets right."""
     right = ops.cast(scores.lead(truth, logits) > 0, truth.dtype)
     counts = ops.stack([ops.sum(truth * right[:, None], axis=0), ops.sum(truth, axis=0)])
-    hits, sizes = ops.unstack(backend.sum_over_replicas(counts))
+    hits, sizes = ops.unstack(replicas.total(counts))
     return scores.own(truth, hits / ops.maximum(sizes, 1))

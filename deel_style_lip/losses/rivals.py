@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments, backend, graph, scores
+from deel_style_lip import arguments, graph, replicas, scores
 from deel_style_lip.backend import Tensor
 from deel_style_lip.contract import serializable
 from deel_style_lip.losses.base import LipschitzLoss, hinge, hinge_and_kr
@@ -128,7 +128,7 @@ class MulticlassSoftHKR(_Rivals):
     def _running_mean(self, logits: Tensor) -> Tensor:
         before = self._value("current_mean")
         sums = ops.stack([ops.sum(ops.abs(logits)), ops.cast(ops.size(logits), logits.dtype)])
-        total, count = ops.unstack(backend.sum_over_replicas(sums))
+        total, count = ops.unstack(replicas.total(sums))
         if not graph.keeps_updates(self.current_mean):
             return total / count  # which the running mean would settle near
         mean = self.alpha_mean * before + (1 - self.alpha_mean) * total / count

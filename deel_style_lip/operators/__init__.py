@@ -1,8 +1,9 @@
 """Geometry: how a kernel acts on an input, and how large the resulting linear map can be."""
 
 from deel_style_lip.operators.base import Dense, Operator
-from deel_style_lip.operators.convolution import Convolution, Depthwise, Sliding, Transposed
+from deel_style_lip.operators.convolution import Convolution, Depthwise, Transposed
 from deel_style_lip.operators.layout import channel_axis, in_layout, spatial_axes
+from deel_style_lip.operators.sliding import Sliding
 
 __all__ = [
     "Convolution",
