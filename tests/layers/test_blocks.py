@@ -128,11 +128,11 @@ def test_sll_is_the_formula_of_the_paper(rng):
 
 
 @pytest.mark.parametrize("padding", ["same", "circular"])
-@pytest.mark.parametrize("kernel_size", [3, (2, 4)])
-def test_an_sll_convolution_comes_back_through_its_adjoint(padding, kernel_size, rng):
-    layer = layers.SLLConv2D(3, kernel_size, padding=padding)
+@pytest.mark.parametrize(("kernel_size", "dilation"), [(3, (1, 1)), ((2, 4), (1, 1)), (2, (3, 2))])
+def test_an_sll_convolution_returns_through_its_adjoint(padding, kernel_size, dilation, rng):
+    layer = layers.SLLConv2D(3, kernel_size, padding=padding, dilation_rate=dilation)
     model, x = scramble(functional(layer, (5, 4, 2)), rng), normal(rng, 3, 5, 4, 2)
-    v = oracles.convolution_matrix(layer.effective_kernel(), (5, 4), (1, 1), (1, 1), padding)
+    v = oracles.convolution_matrix(layer.effective_kernel(), (5, 4), (1, 1), dilation, padding)
     flat = x.reshape(3, -1)
     expected = flat - 2 * np.maximum(flat @ v.T + np.tile(layer.bias, 20), 0) @ v
     np.testing.assert_allclose(np.reshape(model(x), (3, -1)), expected, atol=1e-5)
