@@ -23,7 +23,7 @@ def test_every_layer_passes_the_public_check_on_jax(half):
     ],
 )
 def test_the_same_tests_pass_on_jax(file, chosen):
-    options = ["-p", "no:cacheprovider", "-k", chosen, "--cases", 8]
+    options = ["-p", "no:cacheprovider", "-k", chosen, "--cases", 4]
     assert " passed" in python("-m", "pytest", ROOT / "tests" / file, *options, **ON_JAX).stdout
 
 

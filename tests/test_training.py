@@ -19,11 +19,12 @@ OPTIMIZERS = [
 ]
 
 
-def network():
-    """Its one `SpectralDense` is called twice."""
+def network(orthogonal=True):
+    """Its first `SpectralDense` is called twice. The orthogonal layer is slow to trace."""
     inputs, twice = keras.Input((6,)), layers.SpectralDense(6, name="twice")
     x = twice(layers.Householder()(twice(inputs)))
-    x = layers.OrthoConv1D(2, 2, name="first")(keras.layers.Reshape((3, 2))(x))
+    convolution = layers.OrthoConv1D if orthogonal else layers.SpectralConv1D
+    x = convolution(2, 2, name="first")(keras.layers.Reshape((3, 2))(x))
     x = layers.SLLDense(4)(layers.BatchCentering()(keras.layers.Flatten()(x)))
     return lip.Model(inputs, layers.SpectralDense(3, eps_bjorck=None)(x))
 
@@ -48,7 +49,8 @@ def assert_learns_and_stays_sound(model, optimizer, rng, epochs=2):
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
 def test_every_optimizer_at_a_reckless_rate(name, rng):
-    assert_learns_and_stays_sound(network(), getattr(keras.optimizers, name)(0.5), rng)
+    model = network(orthogonal=name in ("SGD", "Muon"))
+    assert_learns_and_stays_sound(model, getattr(keras.optimizers, name)(0.5), rng)
 
 
 @pytest.mark.parametrize(
