@@ -12,9 +12,11 @@ import numpy as np
 from deel_style_lip import arguments, export, files, graph, pipelines, targets
 from deel_style_lip.callbacks import CertificationCallback
 from deel_style_lip.contract import serializable
+from deel_style_lip.layers import FrobeniusDense, SpectralDense
 from deel_style_lip.losses import LipschitzLoss
 from deel_style_lip.metrics import SignAccuracy
 
+_DENSE = (FrobeniusDense, SpectralDense, keras.layers.Dense)
 _METRICS = ("metrics", "weighted_metrics")
 
 
@@ -107,8 +109,10 @@ class _Container(graph.ScaledContainer, graph.AnyWorkers):
         ours = [part for part in keras.tree.flatten(loss) if isinstance(part, LipschitzLoss)]
         graph.carry_variables(self, [variable for part in ours for variable in part.variables])
 
-    def _output_width(self) -> int | None:
-        """The number of logits, once the model is built and if it has one output."""
+    def _output_width(self: Any) -> int | None:
+        """The number of logits of a model with one output, if that is known yet."""
+        if not self.built and self.layers and isinstance(self.layers[-1], _DENSE):
+            return self.layers[-1].units
         shape = getattr(self, "output_shape", None)
         return (shape[-1] if len(shape) > 1 else 1) if isinstance(shape, tuple) else None
 

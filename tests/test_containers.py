@@ -84,3 +84,9 @@ def test_stock_callbacks_monitor_certified_accuracy(rng, tmp_path):
 def test_the_callback_refuses_bad_arguments_before_training(data, epsilons):
     with pytest.raises(ValueError, match="`data`|`epsilons`"):
         lip.callbacks.CertificationCallback(data, epsilons)
+
+
+def test_accuracy_goes_by_sign_in_a_model_that_is_not_built_yet():
+    model = lip.Sequential([lip.layers.FrobeniusDense(1, kernel_initializer="ones")])
+    model.compile(loss=lip.losses.RadiusLoss(0.1), metrics=["accuracy"])
+    assert model.evaluate(np.array([[0.2], [-0.2]]), np.array([1, 0]), verbose=0)[1] == 1
