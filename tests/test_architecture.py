@@ -9,12 +9,13 @@ ROWS = [
     {"contract", "linalg"},
     {"graph", "operators", "batches", "datasets"},
     {"parametrizations", "stock_rules", "free_sizes", "export", "estimates", "losses", "metrics"},
-    {"layers", "stock_kernels", "bounds", "resuming"},
+    {"layers", "stock_kernels", "bounds", "resuming", "classifier", "inference"},
     {"activations", "constraints", "regularizers", "spectra", "radii", "testing"},
     {"initializers", "targets", "certification", "serving"},
-    {"callbacks"},
+    {"callbacks", "attacks"},
     {"containers"},
-    {"model", "recipe"},
+    {"dro", "model", "recipe", "transport"},
+    {"report"},
     {"__init__"},
 ]
 ROW_OF = {name: index for index, row in enumerate(ROWS) for name in row}
