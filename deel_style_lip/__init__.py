@@ -7,8 +7,10 @@ import importlib.metadata
 
 from deel_style_lip import (
     activations,
+    attacks,
     callbacks,
     constraints,
+    dro,
     initializers,
     layers,
     linalg,
@@ -17,6 +19,7 @@ from deel_style_lip import (
     model,
     regularizers,
     testing,
+    transport,
 )
 from deel_style_lip.bounds import LipschitzBound, UnboundedError, lipschitz_bound, register_rule
 from deel_style_lip.certification import Certificate, certify
@@ -29,6 +32,7 @@ from deel_style_lip.estimates import (
 )
 from deel_style_lip.export import vanilla_export
 from deel_style_lip.native import NativeStatus, native_status
+from deel_style_lip.report import Report, audit
 from deel_style_lip.resuming import resumable_fit
 from deel_style_lip.serving import export_saved_model
 from deel_style_lip.spectra import SingularValues, singular_values
@@ -43,13 +47,17 @@ __all__ = [
     "LipschitzLayer",
     "Model",
     "NativeStatus",
+    "Report",
     "Sequential",
     "SingularValues",
     "UnboundedError",
     "activations",
+    "attacks",
+    "audit",
     "callbacks",
     "certify",
     "constraints",
+    "dro",
     "estimate_convolution_factor",
     "estimate_lipschitz",
     "export_saved_model",
@@ -66,5 +74,6 @@ __all__ = [
     "resumable_fit",
     "singular_values",
     "testing",
+    "transport",
     "vanilla_export",
 ]

@@ -27,7 +27,7 @@ def stream(
     for inputs, labels in _sources(x, y):
         start = 0
         while start < inputs.shape[0]:
-            sample = _sample_shape(tuple(inputs.shape), shape)
+            sample = sample_shape(tuple(inputs.shape), shape)
             size = size_for(sample)
             if pending and (count >= size or pending[0][0].shape[1:] != sample):
                 yield _joined(pending)
@@ -74,7 +74,7 @@ def _pair(inputs: Any, labels: Any) -> tuple[Any, Any]:
     return inputs, labels
 
 
-def _sample_shape(found: tuple[int, ...], wanted: Shape) -> tuple[int, ...]:
+def sample_shape(found: tuple[int, ...], wanted: Shape) -> tuple[int, ...]:
     """As in Keras, a last axis of size 1 is added or dropped to suit the model."""
     options = [found, (*found, 1), *([found[:-1]] if found[-1] == 1 else [])]
     for option in options:

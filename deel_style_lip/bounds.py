@@ -2,7 +2,6 @@
 
 import collections
 import dataclasses
-import decimal
 import functools
 import math
 from collections.abc import Callable, Collection
@@ -13,6 +12,7 @@ import numpy as np
 
 from deel_style_lip import arguments, free_sizes, graph, stock_rules
 from deel_style_lip.contract import Gain
+from deel_style_lip.figures import upward
 from deel_style_lip.graph import Call, Graph
 from deel_style_lip.stock_rules import NoBound
 
@@ -60,12 +60,12 @@ class LipschitzBound:
 
     def __repr__(self) -> str:
         rows = [("layer", "type", "constant", "from the input")]
-        rows += [(s.name, s.kind, _upward(s.constant), _upward(s.cumulative)) for s in self.shares]
+        rows += [(s.name, s.kind, upward(s.constant), upward(s.cumulative)) for s in self.shares]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         if costliest := self.costliest():
             lines.append("Costliest: " + ", ".join(f"{s.name} (x{s.cost:.4g})" for s in costliest))
-        return "\n".join([f"Lipschitz bound (L2): {_upward(self.value)}", *lines])
+        return "\n".join([f"Lipschitz bound (L2): {upward(self.value)}", *lines])
 
 
 def lipschitz_bound(model: keras.Layer) -> LipschitzBound:
@@ -208,8 +208,3 @@ def _rule(call: Call) -> stock_rules.Rule:
 
 def _kind_name(call: Call) -> str:
     return getattr(call.kind, "__name__", type(call.kind).__name__)
-
-
-def _upward(bound: float) -> str:
-    """Seven digits, rounded up, so that what is printed is still a bound."""
-    return f"{decimal.Context(7, decimal.ROUND_CEILING).create_decimal(repr(bound)):g}"

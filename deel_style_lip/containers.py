@@ -13,7 +13,7 @@ from deel_style_lip import arguments, export, files, graph, pipelines, targets
 from deel_style_lip.callbacks import CertificationCallback
 from deel_style_lip.contract import serializable
 from deel_style_lip.layers import FrobeniusDense, SpectralDense
-from deel_style_lip.losses import LipschitzLoss
+from deel_style_lip.losses.base import LipschitzLoss, ours
 from deel_style_lip.metrics import SignAccuracy
 
 _DENSE = (FrobeniusDense, SpectralDense, keras.layers.Dense)
@@ -106,8 +106,9 @@ class _Container(graph.ScaledContainer, graph.AnyWorkers):
             for key in given.keys() & _METRICS:
                 given[key] = keras.tree.map_structure(_by_sign, given[key])
         self._keras("compile")(**given)
-        ours = [part for part in keras.tree.flatten(loss) if isinstance(part, LipschitzLoss)]
-        graph.carry_variables(self, [variable for part in ours for variable in part.variables])
+        graph.carry_variables(
+            self, [variable for part in ours(loss) for variable in part.variables]
+        )
 
     def _output_width(self: Any) -> int | None:
         """The number of logits of a model with one output, if that is known yet."""

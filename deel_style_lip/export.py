@@ -31,7 +31,7 @@ def vanilla_export(model: keras.Layer) -> keras.Model:
         lambda x: keras.Input(batch_shape=x.shape, dtype=export_dtype(x.dtype), name=x.name),
         traced.inputs,
     )
-    outputs = traced.run(tree.flatten(inputs), lambda call, xs: call.apply(functions[call], xs))
+    outputs = run(traced, functions, tree.flatten(inputs))
     return graph.assemble(inputs, tree.pack_sequence_as(traced.outputs, outputs), model.name)
 
 
@@ -46,6 +46,11 @@ def freeze(traced: Graph) -> dict[Call, Callable[..., Any]]:
             if id(call.operation) not in shared:
                 shared[id(call.operation)] = _frozen(call)
     return {call: shared[id(call.operation)] for call in traced.calls}
+
+
+def run(traced: Graph, functions: dict[Call, Callable[..., Any]], inputs: list[Any]) -> list[Any]:
+    """The graph's outputs, computed by the `functions` that `freeze` returned."""
+    return traced.run(inputs, lambda call, values: call.apply(functions[call], values))
 
 
 def export_dtype(dtype: str) -> str:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from deel_style_lip import arguments, files, pipelines, replicas
-from deel_style_lip.losses import LipschitzLoss
+from deel_style_lip.losses.base import ours
 
 _FILE = "backup.npz"
 _OWNED = ("initial_epoch", "shuffle", "validation_split")
@@ -86,10 +86,7 @@ class _Backup(keras.callbacks.Callback):
         with replicas.scope_of(model):
             if not model.optimizer.built:
                 model.optimizer.build(model.trainable_variables)
-        losses = [
-            loss for loss in keras.tree.flatten(model.loss) if isinstance(loss, LipschitzLoss)
-        ]
-        state = [variable for loss in losses for variable in loss.state]
+        state = [variable for loss in ours(model.loss) for variable in loss.state]
         self.variables = [*model.variables, *model.optimizer.variables, *state]
         self.run = {"data": data, "shapes": [list(v.shape) for v in self.variables]}
 

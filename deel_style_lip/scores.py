@@ -21,8 +21,13 @@ def lead(truth: Tensor, logits: Tensor) -> Tensor:
     return own(truth, logits) - ops.max(rivals(truth, logits), axis=-1)
 
 
-def as_classes(truth: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+def per_class(logits: Tensor) -> Tensor:
     """One output f counts as the two logits (0, f)."""
+    return logits if logits.shape[1] > 1 else ops.pad(logits, [(0, 0), (1, 0)])
+
+
+def as_classes(truth: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """`per_class`, with the truth to match."""
     if logits.shape[1] > 1:
         return truth, logits
-    return ops.concatenate([1 - truth, truth], axis=1), ops.pad(logits, [(0, 0), (1, 0)])
+    return ops.concatenate([1 - truth, truth], axis=1), per_class(logits)

@@ -11,6 +11,7 @@ from typing import Any
 import keras
 
 from deel_style_lip import bounds, graph
+from deel_style_lip.classifier import IDENTITIES
 from deel_style_lip.constraints import BoundingConstraint
 from deel_style_lip.contract import Gain
 from deel_style_lip.graph import Call
@@ -20,16 +21,7 @@ from deel_style_lip.stock_rules import RULES, activations, kernels
 
 _SLACK = 1 + 1e-4  # for constants that are rounded up
 # In these, each output follows one input.
-_ENTRYWISE = (
-    graph.ContainerScale,
-    keras.layers.Rescaling,
-    keras.layers.Concatenate,
-    keras.layers.Identity,
-    keras.layers.Dropout,
-    keras.layers.Flatten,
-    keras.layers.Reshape,
-    keras.activations.linear,
-)
+_ENTRYWISE = (*IDENTITIES, graph.ContainerScale, keras.layers.Rescaling, keras.layers.Concatenate)
 
 
 @dataclasses.dataclass(frozen=True)

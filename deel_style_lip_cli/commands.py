@@ -1,5 +1,6 @@
 """What each command does. The keywords are the options of `main`."""
 
+import hashlib
 import importlib.metadata
 import time
 import zipfile
@@ -10,12 +11,16 @@ import keras
 import numpy as np
 
 import deel_style_lip as lip
-from deel_style_lip import datasets, graph, radii, recipe, serving
+from deel_style_lip import classifier, datasets, graph, recipe, serving
+from deel_style_lip.certification import NORMS
 from deel_style_lip.datasets import Encoding
+from deel_style_lip.figures import downward, percent
+from deel_style_lip.report import document, requirements
 
 _TEST_SHARE = 0.2
 _VALIDATION_SHARE = 0.1
 _PROGRESS_LINES = 10
+_NOT_MET = 3  # the exit status; 1 and 2 are for mistakes
 
 
 def train(
@@ -73,15 +78,24 @@ def certify(
     model: Path,
     data: str,
     epsilon: list[float] | None,
+    norm: str,
+    require: list[str],
+    report: Path | None,
+    attacked: int | None,
     classes: list[str] | None,
     plot: Path | None,
     divide_by: float | None,
     overwrite: bool,
-) -> None:
+) -> int:
+    required = requirements.parsed(require)
+    if report:
+        document.destinations(report, overwrite)
+    elif attacked:
+        raise ValueError("--attacked is for the report: pass --report too.")
     if plot:
         _check_free(plot, overwrite)
     loaded, metadata = _load_model(model)
-    tensor, outputs = radii.classifier_ends(graph.trace(loaded), loaded.name)
+    tensor, outputs = classifier.ends(graph.trace(loaded), loaded.name)
     shape = tensor.shape
     size = shape[1:3] if len(shape) in (3, 4) and None not in shape[1:3] else None
     source = _load_data(data, image_size=size, test_only=True)
@@ -89,13 +103,48 @@ def certify(
     assert split is not None
     saved = Encoding.from_metadata(metadata)
     encoding = Encoding.for_model(saved, outputs, source, split, divide_by, classes)
-    certificate = lip.certify(loaded, encoding.inputs(split, shape), encoding.labels(split))
-    print(encoding.units)
-    trained_for = [metadata["epsilon"]] if saved else []
-    _report(certificate, epsilon or trained_for, "test samples" if source.test else "samples")
+    x, y = encoding.inputs(split, shape), encoding.labels(split)
+    units = encoding.units.replace("L2", NORMS[norm])
+    if not (epsilon or required) and saved and norm == "l2":
+        epsilon = [metadata["epsilon"]]
+    epsilons = list(dict.fromkeys([*(epsilon or []), *(item.epsilon for item in required)]))
+
+    certificate = lip.certify(loaded, x, y, norm=norm)
+    print(units)
+    _report(certificate, epsilons, "test samples" if source.test else "samples")
+    verdicts = [item.verdict(certificate) for item in required]
+    for verdict in verdicts:
+        print(
+            f"{'Met' if verdict['met'] else 'NOT MET'}: {100 * verdict['accuracy']:.10g}% "
+            f"certified at radius {verdict['epsilon']:g} (measured: {percent(verdict['measured'])})"
+        )
     if plot:
         certificate.plot(plot)
         print(f"Wrote {plot}")
+    if report:
+        print("Preparing the report...", flush=True)
+        with model.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        notes = {
+            "Model file": model.name,
+            "Model file, SHA-256": digest,
+            "Data": f"{Path(data).name or data}, {'test split' if source.test else 'all samples'}",
+            "Units": " ".join([units, *source.notes]),
+        }
+        lip.audit(
+            loaded,
+            x,
+            y,
+            epsilons=epsilons,
+            require=require,
+            norm=norm,
+            classes=encoding.classes,
+            attacked=attacked,
+            notes=notes,
+            picture_shape=split.x.shape[1:] if x.ndim == 2 else None,
+        ).save(report, overwrite=overwrite)
+        print(f"Wrote {report} and {report.with_suffix('.json')}")
+    return 0 if all(verdict["met"] for verdict in verdicts) else _NOT_MET
 
 
 def export(model: Path, out: Path, overwrite: bool) -> None:
@@ -152,13 +201,13 @@ class _Progress(keras.callbacks.Callback):
 
 def _report(certificate: lip.Certificate, epsilons: list[float], subject: str) -> None:
     print(f"On {len(certificate.radii)} {subject}:")
-    print(f"  clean accuracy: {certificate.accuracy:.2%}")
+    print(f"  clean accuracy: {percent(certificate.accuracy)}")
     for epsilon in epsilons:
         print(
             f"  certified accuracy at radius {epsilon:g}: "
-            f"{certificate.certified_accuracy(epsilon):.2%}"
+            f"{percent(certificate.certified_accuracy(epsilon))}"
         )
-    print(f"  median radius: {np.median(certificate.radii):.4g}")
+    print(f"  median radius: {downward(np.median(certificate.radii))}")
 
 
 def _units(metadata: dict[str, Any]) -> str:

@@ -26,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with contextlib.nullcontext() if debug else _quiet_tensorflow():
             from deel_style_lip_cli import commands
 
-            getattr(commands, name)(**options)
+            return getattr(commands, name)(**options) or 0
     except KeyboardInterrupt:
         print(f"{PROGRAM}: interrupted", file=sys.stderr)
         return 130
@@ -37,7 +37,6 @@ def main(argv: Sequence[str] | None = None) -> int:
         hint = "" if expected else f" ({type(error).__name__}; --traceback shows where)"
         print(f"{PROGRAM}: error: {_one_line(error)}{hint}", file=sys.stderr)
         return 1
-    return 0
 
 
 class _Parser(argparse.ArgumentParser):
@@ -86,14 +85,36 @@ def _parser() -> argparse.ArgumentParser:
     add("--image-size", type=count, nargs=2, metavar=("H", "W"), help="resize image files to this")
     add("--seed", type=int, default=0, help="default: %(default)s")
 
-    add = command("certify", "print a model's clean and certified accuracy")
+    add = command("certify", "print a model's certified accuracy, and write an audit report")
     add("--data", required=True, help=f"{_DATA}; its test split, if it has one")
     add(
         "--epsilon",
         type=_number(float, "a radius of 0 or more", zero=True),
         nargs="+",
         action="extend",
-        help="L2 radii, in the units of the model's input (default: the one it was trained for)",
+        help="radii, in the units of the model's input (default: the one it was trained for)",
+    )
+    add(
+        "--norm",
+        type=str.lower,
+        choices=("l2", "l1", "linf"),
+        default="l2",
+        help="the norm of all radii (default: %(default)s)",
+    )
+    add(
+        "--require",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="SHARE@RADIUS",
+        help="exit with status 3 unless this certified accuracy is reached, as in 0.9@0.3",
+    )
+    add("--report", type=Path, metavar="FILE.html", help="write a page, and FILE.json beside it")
+    add(
+        "--attacked",
+        type=_number(int, "a whole number", zero=True),
+        metavar="N",
+        help="how many inputs the report attacks (default: 16 to 1,000, by the model's size)",
     )
     add("--classes", nargs="+", metavar="NAME", help="the labels, in the order of the outputs")
     add("--plot", type=Path, metavar="FILE", help="draw certified accuracy against radius")

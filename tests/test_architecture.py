@@ -4,7 +4,7 @@ from support import ROOT
 
 # A module imports only from rows above its own.
 ROWS = [
-    {"backend", "arguments", "files", "summaries"},
+    {"backend", "arguments", "figures", "files", "summaries"},
     {"native", "labels", "scores", "pipelines", "replicas"},
     {"contract", "linalg"},
     {"graph", "operators", "batches", "datasets"},

@@ -159,7 +159,7 @@ def test_every_way_to_pass_data_agrees(rng):
 def test_a_long_run_is_compiled_and_agrees(rng, monkeypatch):
     model, x = cnn(), normal(rng, 50, 8, 8, 2)
     expected = lip.certify(model, x).radii
-    monkeypatch.setattr(lip.certification, "_ENTRIES_BEFORE_COMPILING", 20_000)
+    monkeypatch.setattr(lip.inference, "_ENTRIES_BEFORE_COMPILING", 20_000)
     np.testing.assert_allclose(lip.certify(model, x, batch_size=8).radii, expected, atol=1e-6)
 
 

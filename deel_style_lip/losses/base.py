@@ -101,6 +101,11 @@ class LipschitzLoss(keras.losses.Loss, abc.ABC):
         return ops.where(valid, function(ops.cast(truth, logits.dtype), logits), math.nan)
 
 
+def ours(compiled: Any) -> list[LipschitzLoss]:
+    """This package's losses among those that a model is compiled with."""
+    return [loss for loss in keras.tree.flatten(compiled) if isinstance(loss, LipschitzLoss)]
+
+
 def hinge(margin: Tensor, signed: Tensor) -> Tensor:
     """How far outputs, signed so that higher is right, fall short of half the margin."""
     return ops.relu(margin / 2 - signed)

@@ -94,8 +94,9 @@ def _both(name: str) -> list[Any]:
     return [getattr(activations, name), operation_type(getattr(ops, name))]
 
 
-SOFTMAXES = (layers.Softmax, *_both("softmax"), *_both("log_softmax"))
-SIGMOIDS = (*_both("sigmoid"), *_both("log_sigmoid"))
+SOFTMAX, SIGMOID = (layers.Softmax, *_both("softmax")), tuple(_both("sigmoid"))
+SOFTMAXES = (*SOFTMAX, *_both("log_softmax"))
+SIGMOIDS = (*SIGMOID, *_both("log_sigmoid"))
 CLIPPED_SIGMOIDS = (*_both("hard_sigmoid"), *_both("sparse_sigmoid"))  # which can tie two classes
 PROBABILITIES = (*SOFTMAXES, *SIGMOIDS, *CLIPPED_SIGMOIDS, *_both("sparsemax"))
 
@@ -116,7 +117,7 @@ RULES: dict[Any, Rule] = {
     operation_type(ops.gelu): _gelu,
     operation_type(ops.celu): _positive("alpha"),
     operation_type(ops.soft_shrink): _positive("threshold"),
-    **each(_on_simplex(0.5), layers.Softmax, *_both("softmax")),
+    **each(_on_simplex(0.5), *SOFTMAX),
     **each(_on_simplex(1.0), *_both("sparsemax")),
     **each(_log_softmax, *_both("log_softmax")),
 }

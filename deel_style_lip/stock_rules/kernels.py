@@ -2,12 +2,14 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from keras import KerasTensor, layers, ops
 
 from deel_style_lip import operators
+from deel_style_lip.backend import Tensor
 from deel_style_lip.contract import Gain
 from deel_style_lip.graph import Call, operation_type
 from deel_style_lip.stock_rules import base
@@ -31,16 +33,29 @@ def linear_map(call: Call) -> tuple[operators.Operator, np.ndarray]:
             raise NoBound("only a product with a constant matrix on the right has a constant")
         base.within_sample(call, -1)
         return operators.Dense(units=np.shape(call.args[1])[1]), base.array(call.args[1])
-    if layer.dtype_policy.quantization_mode:
-        raise NoBound("it is quantised, which makes it discontinuous")
-    if call.kind is layers.Dense:
-        return operators.Dense(units=layer.units), ops.convert_to_numpy(layer.kernel)
-    operator = _operator(_OPERATORS[call.kind], layer)
-    if call.kind not in _SEPARABLE:
-        return operator, ops.convert_to_numpy(layer.kernel)
+    (operator, read), *rest = factors(layer)
+    if not rest:
+        return operator, ops.convert_to_numpy(read())
     depthwise, pointwise = base.array(layer.depthwise_kernel), base.array(layer.pointwise_kernel)
     mixing = pointwise.reshape(*depthwise.shape[-2:], -1)
-    return operator, np.einsum("...cm,cmf->...cf", depthwise, mixing)
+    return _operator(operators.Convolution, layer), np.einsum("...cm,cmf->...cf", depthwise, mixing)
+
+
+def factors(layer: Any) -> list[tuple[operators.Operator, Callable[[], Tensor]]]:
+    """The maps that a layer in `RULES` applies in turn, each with a way to its present kernel."""
+    if layer.dtype_policy.quantization_mode:
+        raise NoBound("it is quantised, which makes it discontinuous")
+    if type(layer) is layers.Dense:
+        return [(operators.Dense(units=layer.units), lambda: layer.kernel)]
+    if type(layer) not in _SEPARABLE:
+        return [(_operator(_OPERATORS[type(layer)], layer), lambda: layer.kernel)]
+    return [
+        (_operator(operators.Depthwise, layer), lambda: layer.depthwise_kernel),
+        (
+            operators.Dense(units=layer.filters),
+            lambda: ops.reshape(layer.pointwise_kernel, (-1, layer.filters)),
+        ),
+    ]
 
 
 def _operator(kind: Any, layer: Any) -> operators.Sliding:
@@ -56,10 +71,9 @@ def _linear(call: Call) -> Gain:
 
 
 def _separable(call: Call) -> Gain:
-    layer = call.operation
-    first = _operator(operators.Depthwise, layer).gain(base.array(layer.depthwise_kernel))
-    mixing = base.array(layer.pointwise_kernel).reshape(-1, layer.filters)
-    second = operators.Dense(units=layer.filters).gain(mixing)
+    parts = [(operator, base.array(read())) for operator, read in factors(call.operation)]
+    first, second = (operator.gain(kernel) for operator, kernel in parts)
+    _, mixing = parts[1]
     product = first.constant * second.constant
     roundings = (first.roundings or 0) + (second.roundings or 0)
     whole = _linear(call).constant + 1e-12 * product if min(mixing.shape) <= _WIDEST_FOLD else None

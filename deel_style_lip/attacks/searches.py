@@ -1,0 +1,165 @@
+"""Foolbox's attacks, each turned into a search for the nearest input with another prediction.
+
+Foolbox's steps and constants suit images in [0, 1]. So each input is attacked in coordinates of
+its own, in which it lies at 0 and the nearest boundary at about 1, whatever the data's units.
+"""
+
+import copy
+import math
+import os
+import types
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from deel_style_lip import scores
+from deel_style_lip.backend import Tensor
+
+ATTACKS = ("deepfool", "fgm", "pgd", "cw")
+
+_LEAD = 8.0  # the prediction's lead in those coordinates, at which cross-entropy sees near rivals
+_REACH = 1000.0  # the half-width of the box that Foolbox asks for
+_ROUNDS = 8  # of the search over the radius of FGM and PGD
+_HALVINGS = 16  # of the line from an input to its adversarial example
+
+Bounds = tuple[float, float] | None
+
+
+class Target:
+    """A batch of inputs under attack.
+
+    Args:
+        logits: the model.
+        inputs, predictions: what is attacked.
+        bounds: the lowest and highest value that an input may take, if there are any.
+    """
+
+    def __init__(
+        self,
+        logits: Callable[[Tensor], Tensor],
+        inputs: np.ndarray,
+        predictions: np.ndarray,
+        bounds: Bounds,
+    ) -> None:
+        self._logits, self.inputs, self.predictions = logits, inputs, predictions
+        self._bounds = bounds
+        self._origin = ops.convert_to_tensor(inputs)
+        self.size = inputs[0].size
+
+        def lead(x: Tensor) -> Tensor:
+            z = scores.per_class(logits(x))
+            return scores.lead(ops.one_hot(predictions, z.shape[1], dtype=z.dtype), z)
+
+        leads = np.abs(_array(lead(self._origin)))
+        slopes = lengths(_array(ops.grad(lead)(self._origin)))
+        sizes = lengths(inputs)
+        typical = np.sqrt(np.mean(sizes**2)) or 1.0
+        with np.errstate(divide="ignore", invalid="ignore"):  # where the model is flat
+            distances = np.nan_to_num(leads / slopes, nan=typical, posinf=typical)
+        self.units = np.clip(distances, 1e-6 * typical, 10 * (typical + np.median(distances)))
+        self._gains = _LEAD / np.maximum(np.maximum(leads, slopes * self.units), 1e-30)
+
+    def stretched(self, factors: np.ndarray) -> "Target":
+        """The same, in coordinates whose units are longer by these factors."""
+        other = copy.copy(self)
+        other.units = self.units * factors
+        return other
+
+    def points(self, offsets: Tensor) -> Tensor:
+        """The inputs at these coordinates, of shape (batch, `size`)."""
+        dtype = self.inputs.dtype.name
+        moves = ops.cast(offsets, dtype) * self.units.astype(dtype)[:, None]
+        points = self._origin + ops.reshape(moves, self.inputs.shape)
+        return points if self._bounds is None else ops.clip(points, *self._bounds)
+
+    def scores(self, offsets: Tensor) -> Tensor:
+        z = scores.per_class(self._logits(self.points(offsets)))
+        # Without the shift, the cast could merge two scores that differ.
+        z = z - ops.stop_gradient(ops.max(z, axis=1, keepdims=True))
+        return ops.cast(z * self._gains.astype(self.inputs.dtype)[:, None], "float32")
+
+    def classes(self, points: Any) -> np.ndarray:
+        z = _array(scores.per_class(self._logits(ops.convert_to_tensor(points))))
+        return np.where(np.isfinite(z).all(axis=1), z.argmax(axis=1), self.predictions)
+
+    def fooled(self, points: Any) -> np.ndarray:
+        return self.classes(points) != self.predictions
+
+
+def nearest(name: str, target: Target, effort: float) -> np.ndarray:
+    """The nearest adversarial example that this attack finds, or the input where it finds none."""
+    os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")  # or Foolbox's import needs git
+    from foolbox import attacks  # slow to import
+
+    def steps(count: int) -> int:
+        return math.ceil(count * effort)
+
+    if name == "deepfool":
+        points = _run(attacks.L2DeepFoolAttack(steps=steps(50)), target)
+    elif name == "fgm":
+        points = _smallest_radius(attacks.L2FastGradientAttack(), target)
+    elif name == "pgd":
+        descent = attacks.L2PGD(rel_stepsize=0.5, steps=steps(12), random_start=False)
+        points = _smallest_radius(descent, target)
+    else:
+        # Adam moves every coordinate by about its step, in a space that the box scales.
+        step = 0.05 / math.sqrt(target.size) / _REACH
+        search = attacks.L2CarliniWagnerAttack(
+            4, steps(80), step, initial_const=4 / _LEAD, abort_early=False
+        )
+        points = _run(search, target)
+    return _drawn_in(target, points)
+
+
+def lengths(batch: np.ndarray) -> np.ndarray:
+    return np.linalg.norm(batch.reshape(len(batch), -1).astype(np.float64), axis=1)
+
+
+def where(condition: np.ndarray, if_true: np.ndarray, if_false: np.ndarray) -> np.ndarray:
+    """Chooses whole samples."""
+    return np.where(condition.reshape(-1, *[1] * (if_true.ndim - 1)), if_true, if_false)
+
+
+def _run(search: Any, target: Target, **options: float) -> np.ndarray:
+    import eagerpy
+    from foolbox.types import Bounds
+
+    class Model(types.SimpleNamespace):
+        def __call__(self, offsets: Any) -> Any:
+            return eagerpy.astensor(target.scores(offsets.raw))
+
+    start = ops.zeros((len(target.inputs), target.size), "float32")
+    # In the type of the backend's argmax: EagerPy cannot compare mixed types under NumPy 2.
+    classes = ops.convert_to_tensor(target.predictions.astype(np.int64))
+    offsets = search.run(Model(bounds=Bounds(-_REACH, _REACH)), start, classes, **options)
+    return _array(target.points(offsets))
+
+
+def _smallest_radius(search: Any, target: Target) -> np.ndarray:
+    """Runs an attack of fixed radius, with a radius for each input that doubles, then bisects."""
+    count = len(target.inputs)
+    best, low, high = target.inputs, np.zeros(count), np.full(count, math.inf)
+    radii = np.full(count, 1.05)
+    for _ in range(_ROUNDS):
+        points = _run(search, target.stretched(radii), epsilon=1.0)
+        fooled = target.fooled(points)
+        best = where(fooled, points, best)
+        low, high = np.where(fooled, low, radii), np.where(fooled, radii, high)
+        radii = np.where(np.isinf(high), 2 * low, (np.maximum(low, high / 2) + high) / 2)
+    return best
+
+
+def _drawn_in(target: Target, points: np.ndarray) -> np.ndarray:
+    """Moves each adversarial example towards its input for as long as it stays one."""
+    near, far = target.inputs, where(target.fooled(points), points, target.inputs)
+    for _ in range(_HALVINGS):
+        middle = near + (far - near) / 2
+        fooled = target.fooled(middle)
+        near, far = where(fooled, near, middle), where(fooled, middle, far)
+    return far
+
+
+def _array(tensor: Tensor) -> np.ndarray:
+    return ops.convert_to_numpy(tensor)
