@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -139,6 +140,15 @@ class LipschitzLayer(keras.Layer, metaclass=abc.ABCMeta):
                 "width of the layer before it."
             )
         return channels
+
+
+def graph_name(name: str) -> str:
+    """A layer's name as a TensorFlow graph takes it. Keras itself takes any.
+
+    >>> graph_name("dense_1"), graph_name("<my layer>")
+    ('dense_1', '.my_layer_')
+    """
+    return re.sub(r"^[_-]", ".", re.sub(r"[^A-Za-z0-9_.-]", "_", name))
 
 
 def scaled(x: Tensor, factor: float) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 from keras import tree
 
 from deel_style_lip import backend, graph
-from deel_style_lip.contract import PACKAGE
+from deel_style_lip.contract import PACKAGE, graph_name
 from deel_style_lip.graph import Call, Graph
 
 
@@ -68,7 +68,7 @@ def _frozen(call: Call) -> Callable[..., Any]:
         return lambda inputs, training=None: function(inputs)
     if not isinstance(operation, keras.Layer):
         return type(operation).from_config(operation.get_config())
-    common = {"name": operation.name, "dtype": export_dtype(operation.variable_dtype)}
+    common = {"name": graph_name(operation.name), "dtype": export_dtype(operation.variable_dtype)}
     if type(operation) is graph.ContainerScale:
         return keras.layers.Rescaling(operation.scale, **common)
     if type(operation) in graph.AUGMENTATIONS and not call.kwargs.get("training"):

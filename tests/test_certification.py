@@ -6,7 +6,7 @@ import oracles
 import pytest
 import tensorflow as tf
 from keras import layers
-from support import blobs, cnn, mlp, normal, scramble
+from support import blobs, cnn, functional, mlp, normal, scramble
 
 import deel_style_lip as lip
 
@@ -102,10 +102,25 @@ def test_no_attack_refutes_a_certificate_after_fast_training(rng):
         delta = limit * tf.math.l2_normalize(delta, (1, 2, 3))
 
 
+def test_radii_in_other_norms(rng):
+    model, x = mlp(), normal(rng, 20, 6)
+    l2, l1, linf = (lip.certify(model, x, norm=norm) for norm in ("l2", "L1", "linf"))
+    np.testing.assert_array_equal(l1.radii, l2.radii)
+    np.testing.assert_allclose(linf.radii, l2.radii / np.sqrt(6), rtol=1e-6)
+    assert (linf.radii.astype(float) * np.sqrt(6) <= l2.radii).all()
+    with pytest.raises(ValueError, match="`norm` must be one of"):
+        lip.certify(model, x, norm="l0")
+
+
 def test_one_output_that_is_a_probability_is_not_read_by_its_sign():
     squashed = [keras.Input((3, 1)), layers.Conv1D(1, 3, activation="sigmoid"), layers.Flatten()]
     with pytest.raises(ValueError, match="sigmoid.*threshold"):
         lip.certify(keras.Sequential(squashed), np.ones((1, 3, 1)))
+    merged = functional(
+        lambda x: lip.layers.ResidualMerge()([layers.Dense(1, "sigmoid")(x) for _ in "ab"])
+    )
+    with pytest.raises(ValueError, match="sigmoid.*threshold"):
+        lip.certify(merged, np.ones((1, 4)))
     with_head = keras.Sequential([*squashed, layers.Dense(1)])
     assert lip.certify(with_head, np.ones((1, 3, 1))).radii > 0
 

@@ -1,3 +1,4 @@
+import json
 import re
 import sys
 from pathlib import Path
@@ -31,8 +32,8 @@ def command(capfd, tmp_path, monkeypatch):
             returned = stop.code
         output = capfd.readouterr()
         assert returned == status, output
-        assert status == 0 or len(output.err.splitlines()) == 1, output
-        return output.err if status else output.out
+        assert status in (0, 3) or len(output.err.splitlines()) == 1, output
+        return output.err if status in (1, 2) else output.out
 
     return call
 
@@ -136,3 +137,25 @@ def test_help_does_not_load_tensorflow():
     result = python("-X", "importtime", COMMAND, "train", "--help")
     assert "--epsilon" in result.stdout
     assert not re.search(r"\b(tensorflow|keras|numpy)\b", result.stderr)
+
+
+def test_a_report_and_a_gate(command, rng):
+    x, y = blobs(rng, 60)
+    model = mlp()
+    model.save("model.keras")
+    np.savez("data.npz", x=x, y=np.array(["ant", "bee", "cat"])[y])
+    common = ["certify", "model.keras", "--data", "data.npz", "--classes", "ant", "bee", "cat"]
+    share = lip.certify(model, x, y, norm="linf").certified_accuracy(0.01)
+    assert 0 < share < 1
+
+    assert "Met" in command(*common, "--norm", "linf", "--require", f"{share}@0.01")
+    gate = [*common, "--norm", "linf", "--require", f"{share + 1e-9}@0.01", "--report", "out.html"]
+    assert "NOT MET" in command(*gate, "--attacked", 0, status=3)
+    data = json.loads(Path("out.json").read_text())
+    assert [item["measured"] for item in data["requirements"]] == [share]
+    assert "bee" in Path("out.html").read_text(encoding="utf-8")
+
+    Path("out.html").unlink()
+    assert "out.json already exists" in command(*gate, status=1)
+    assert "0.9@0.3" in command(*common, "--require", "90@0.3", status=1)
+    assert ".html" in command(*common, "--report", "out.json", status=1)

@@ -19,7 +19,9 @@ def test_the_readme_example_runs(tmp_path):
     assert (tmp_path / "served" / "1" / "saved_model.pb").exists()
 
 
-@pytest.mark.parametrize("page", ["bounds", "convolutions", "layers", "losses", "scaling"])
+@pytest.mark.parametrize(
+    "page", ["bounds", "convolutions", "dro", "layers", "losses", "report", "scaling", "transport"]
+)
 def test_the_examples_of_a_page_run(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     text, names = (ROOT / "docs" / f"{page}.md").read_text(), {"__name__": page}

@@ -16,15 +16,17 @@ def test_every_layer_passes_the_public_check_on_jax(half):
 
 
 @pytest.mark.parametrize(
-    ("file", "chosen"),
+    ("files", "chosen"),
     [
         ("layers/test_convolutional.py", "random"),
         ("test_callbacks.py", "not before_the_first"),
+        ("dro test_attacks.py test_transport.py", "random_linear or saving or 4-1.0 or mirrored"),
     ],
 )
-def test_the_same_tests_pass_on_jax(file, chosen):
+def test_the_same_tests_pass_on_jax(files, chosen):
+    paths = [ROOT / "tests" / file for file in files.split()]
     options = ["-p", "no:cacheprovider", "-k", chosen, "--cases", 4]
-    assert " passed" in python("-m", "pytest", ROOT / "tests" / file, *options, **ON_JAX).stdout
+    assert " passed" in python("-m", "pytest", *paths, *options, **ON_JAX).stdout
 
 
 def test_two_replicas():

@@ -23,7 +23,6 @@ from deel_style_lip.contract import serializable
 from deel_style_lip.dro import objectives
 from deel_style_lip.dro.label_costs import LabelCosts
 from deel_style_lip.dro.penalty import FORMS, Penalty
-from deel_style_lip.losses import LipschitzLoss
 from deel_style_lip.stock_rules import activations
 
 _BISECTIONS = 16
@@ -60,7 +59,7 @@ class RobustModel(containers.Model):
         *,
         penalty: str = "pairwise",
         label_metric: Any = None,
-        iterations: int = 2,
+        iterations: int = 5,
         **kwargs: Any,
     ) -> None:
         inputs = keras.tree.map_structure(
@@ -190,10 +189,8 @@ class _Terms:
 
     def _check_pairing(self, loss: Any, whole: graph.Graph, name: str) -> None:
         """The constant is that of the loss on logits, so that must be what Keras computes."""
-        takes_probabilities = (
-            self.objective.name == objectives.CROSS_ENTROPY.name
-            and not isinstance(loss, LipschitzLoss)
-            and not getattr(loss, "from_logits", False)
+        takes_probabilities = self.objective.name == objectives.CROSS_ENTROPY.name and not (
+            isinstance(loss, keras.Loss) and loss.get_config()["from_logits"]
         )
         last = classifier.without_tail(whole)[0].calls[-1:] if self.squashed else []
         fitting = activations.SOFTMAX if self.outputs > 1 else activations.SIGMOID

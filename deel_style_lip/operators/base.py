@@ -11,7 +11,7 @@ import numpy as np
 from keras import ops
 
 from deel_style_lip.backend import Shape, Tensor
-from deel_style_lip.contract import Gain
+from deel_style_lip.contract import Gain, graph_name
 from deel_style_lip.linalg import norms
 from deel_style_lip.operators import layout
 
@@ -67,8 +67,11 @@ class Operator(abc.ABC):
         """Applies `core`, the `stock_layer`, with the padding that Keras's layers lack."""
         return core(inputs)
 
-    def stock_layer(self, kernel: Tensor, bias: Tensor | None, **kwargs: Any) -> keras.Layer:
+    def stock_layer(
+        self, kernel: Tensor, bias: Tensor | None, name: str, **kwargs: Any
+    ) -> keras.Layer:
         """A Keras layer with copies of these weights; `kwargs` go to it."""
+        kwargs["name"] = graph_name(name)
         copy = np.array(kernel)  # JAX would share the buffer
         layer = self._stock(copy, use_bias=bias is not None, dtype=copy.dtype.name, **kwargs)
         if bias is not None:

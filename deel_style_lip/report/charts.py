@@ -4,6 +4,7 @@ import base64
 import io
 from typing import Any
 
+import matplotlib
 import numpy as np
 from matplotlib import figure, ticker
 
@@ -52,5 +53,6 @@ def _axes(size: tuple[float, float], xlabel: str, ylabel: str) -> Any:
 
 def _encoded(ax: Any) -> str:
     drawn = io.BytesIO()
-    ax.figure.savefig(drawn, format="svg", metadata={"Date": None})
+    with matplotlib.rc_context({"svg.hashsalt": ""}):  # the same data gives the same page
+        ax.figure.savefig(drawn, format="svg", metadata={"Date": None})
     return base64.b64encode(drawn.getvalue()).decode()

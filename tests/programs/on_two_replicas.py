@@ -39,4 +39,21 @@ for model in (single, mirrored):
     model.fit(x, y, batch_size=8, epochs=3, shuffle=False, verbose=0)
 np.testing.assert_allclose(mirrored(x), single(x), atol=1e-5)
 np.testing.assert_allclose(lip.certify(mirrored, x).radii, lip.certify(single, x).radii, atol=1e-5)
+
+
+def robust():
+    keras.utils.set_random_seed(0)
+    model = keras.Sequential([keras.Input((6,)), keras.layers.Dense(3, "softmax")])
+    wrapped = lip.dro.RobustModel(model, 0.1)
+    wrapped.compile(keras.optimizers.SGD(0.1), "sparse_categorical_crossentropy")
+    return wrapped
+
+
+with strategy.scope():
+    mirrored = robust()
+single = robust()
+single.set_weights(mirrored.get_weights())
+logs = [m.fit(x[:8], y[:8], epochs=2, shuffle=False, verbose=0) for m in (single, mirrored)]
+np.testing.assert_allclose(mirrored(x), single(x), atol=1e-5)
+np.testing.assert_allclose(*(log.history["loss"] for log in logs), rtol=1e-5)
 print("done")
