@@ -2,11 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: demo test test-slow lint clean
+.PHONY: demo cuda test test-slow lint clean
 
 demo: $(READY)
 	$(BIN)/deel-style-lip train --out demo --overwrite
 	$(BIN)/deel-style-lip info demo/model.keras
+
+# Adds the GPU kernels, and fails if they were not built. It needs nvcc but no GPU.
+cuda: $(READY)
+	rm -f deel_style_lip/_cuda_for_*.so
+	$(BIN)/pip install --quiet --no-build-isolation --no-deps --editable .
+	@ls deel_style_lip/_cuda_for_*.so || { echo "Is nvcc installed? See docs/gpu.md."; exit 1; }
 
 test: $(READY)
 	$(BIN)/pytest -n 2

@@ -24,15 +24,27 @@ _REMEDY = (
     "To build it, install a C++17 compiler on Linux and reinstall the package with "
     "`pip install --force-reinstall --no-deps --no-cache-dir <its source>`."
 )
+_GPU_REMEDY = (
+    "To build them for this machine, install nvcc and run "
+    "`pip install --no-build-isolation --force-reinstall --no-deps --no-cache-dir <its source>`."
+)
 _stock_graph = contextvars.ContextVar("stock_graph", default=False)
 
 
 @dataclasses.dataclass(frozen=True)
 class NativeStatus:
-    """Whether the native op is in use, and why or why not."""
+    """Whether the native op is in use, and why or why not.
+
+    Attributes:
+        active: whether the library of CPU kernels is loaded.
+        reason: where it came from, or why it is not.
+        gpu_kernels: the file of GPU kernels that was built for this TensorFlow, if there is one.
+            Each is tried on the GPU at its first use.
+    """
 
     active: bool
     reason: str
+    gpu_kernels: Path | None = None
 
 
 def native_status() -> NativeStatus:
@@ -53,8 +65,8 @@ def native_status() -> NativeStatus:
     if library is None and setting == "require":
         raise RuntimeError(f"{SETTING}=require, but the native op is not available: {reason}")
     if library is None and backend.TENSORFLOW:
-        _warn_once(reason)
-    return NativeStatus(library is not None, reason)
+        _warn_once("its native op", reason)
+    return NativeStatus(library is not None, reason, library and _gpu_library())
 
 
 @contextlib.contextmanager
@@ -67,18 +79,35 @@ def stock_graph(wanted: bool = True) -> Iterator[None]:
         _stock_graph.reset(token)
 
 
-def dispatch(native: Callable[[Any], T], twin: Callable[[], T]) -> T:
-    """Returns `native(library)` where the op can run and will not be exported, else `twin()`."""
+def dispatch(
+    native: Callable[[Any], T],
+    twin: Callable[[], T],
+    gpu_trial: Callable[[Any, str], None] | None = None,
+) -> T:
+    """Returns `native(library)` where the op can run and will not be exported, else `twin()`.
+
+    An op that has a GPU kernel passes `gpu_trial(library, device)`, which raises unless the op on
+    that device equals its twin. It runs once on each GPU, so it must be the same object each time.
+    """
     if not native_status().active:
         return twin()
+    if not tf.executing_eagerly() and (_stock_graph.get() or in_save_context()):
+        return twin()
+    devices = ["CPU"]
+    if gpu_trial and _gpu_libraries() and _gpus():
+        if fault := _gpu_fault(gpu_trial):
+            if os.environ.get(SETTING) == "require":
+                raise RuntimeError(f"{SETTING}=require, but a GPU kernel is not available: {fault}")
+            _warn_once("a GPU kernel", fault)
+            return twin()  # on the CPU too, or TensorFlow might move the op to the faulty kernel
+        devices.append("GPU")
     library, _ = _load()
     if tf.executing_eagerly():
         return native(library)
-    if _stock_graph.get() or in_save_context():
-        return twin()
-    # Decided when the graph is placed, not now: XLA and GPUs get the twin, even from a
+    # Decided when the graph is placed, not now: XLA and other devices get the twin, even from a
     # function that was first traced for the CPU.
-    return tf.__internal__.execute_fn_for_device({"CPU": lambda: native(library)}, twin)
+    branches = dict.fromkeys(devices, lambda: native(library))
+    return tf.__internal__.execute_fn_for_device(branches, twin)
 
 
 def thread_count() -> int:
@@ -97,7 +126,7 @@ def _load() -> tuple[Any, str]:
     try:
         _refuse_truncated(_LIBRARY)
         library = tf.load_op_library(str(_LIBRARY))
-        with tf.init_scope():
+        with tf.init_scope(), tf.device("CPU:0"):
             sigmas, _, _ = library.deel_style_lip_power_iteration(
                 [tf.constant([[3.0, 4.0]])], [tf.ones(2)], iterations=2, threads=1
             )
@@ -106,6 +135,39 @@ def _load() -> tuple[Any, str]:
     except Exception as error:  # a foreign library can fail in any way
         return None, f"{_LIBRARY} will not load ({error}). {_REMEDY}"
     return library, f"loaded from {_LIBRARY}"
+
+
+def _gpus() -> list[str]:
+    return [device.name for device in tf.config.list_logical_devices("GPU")]
+
+
+@functools.cache
+def _gpu_libraries() -> list[Path]:
+    return sorted(_LIBRARY.parent.glob("_cuda_for_*.so"))
+
+
+@functools.cache
+def _gpu_library() -> Path | None:
+    """One built for another TensorFlow is never loaded: it could load, and then crash."""
+    version = tf.__version__.replace(".", "_").replace("-", "")  # as pip spells 2.22.0-rc1
+    return next((p for p in _gpu_libraries() if p.name == f"_cuda_for_{version}.abi3.so"), None)
+
+
+@functools.cache
+def _gpu_fault(trial: Callable[[Any, str], None]) -> str | None:
+    """Loads the GPU kernels and tries one. Returns what is wrong, if anything is."""
+    path = _gpu_library()
+    if path is None:
+        return f"the GPU kernels were built for another version of TensorFlow. {_GPU_REMEDY}"
+    try:
+        _refuse_truncated(path)
+        tf.load_op_library(str(path))
+        with tf.init_scope():
+            for device in _gpus():
+                trial(_load()[0], device)
+    except Exception as error:
+        return f"{path} does not work here ({error}). {_GPU_REMEDY}"
+    return None
 
 
 def _refuse_truncated(path: Path) -> None:
@@ -117,9 +179,9 @@ def _refuse_truncated(path: Path) -> None:
 
 
 @functools.cache
-def _warn_once(reason: str) -> None:
+def _warn_once(missing: str, reason: str) -> None:
     warnings.warn(
-        f"deel_style_lip runs without its native op: {reason} Results are the same, and power "
+        f"deel_style_lip runs without {missing}: {reason} Results are the same, and power "
         f"iteration is slower. {SETTING}=off silences this warning.",
         RuntimeWarning,
         stacklevel=2,

@@ -1,17 +1,18 @@
 #include "power_iteration.h"
 
 #include <algorithm>
-#include <atomic>
 #include <cmath>
-#include <future>
 #include <limits>
+
+#include "threads.h"
 
 namespace deel_style_lip {
 namespace {
 
-// Matrix entries that a thread must read to repay the cost of starting it.
-constexpr int64_t kWorkPerThread = 1 << 20;
+// Matrix entries that a thread must read to repay waking it, and handing it a chunk once awake.
+constexpr int64_t kWorkPerThread = 1 << 20, kWorkPerChunk = 1 << 17;
 constexpr int64_t kMostChunks = 32;
+constexpr int kRows = 4;  // that a sweep takes at once
 
 // The compiler's portable vector type. It may lie anywhere in an array of T.
 template <typename T, int kBytes>
@@ -21,8 +22,8 @@ struct Lanes {
 
 template <typename T, int kBytes>
 [[gnu::always_inline]] inline T Total(const typename Lanes<T, kBytes>::Type& lanes) {
-  if constexpr (kBytes == 2 * sizeof(T)) {
-    return lanes[0] + lanes[1];
+  if constexpr (kBytes == sizeof(T)) {
+    return lanes[0];
   } else {
     using Half = typename Lanes<T, kBytes / 2>::Type;
     const Half* halves = reinterpret_cast<const Half*>(&lanes);
@@ -30,45 +31,53 @@ template <typename T, int kBytes>
   }
 }
 
-// left = A * right, and sum += gain * A' * left, reading A from memory once. While four rows
-// stream in for the first product, the four before them, still in the cache, give the second.
+// left = A * right, and sum = gain * A' * left, reading A from memory once. While some rows stream
+// in for the first product, those before them, still in the cache, give the second.
 template <int kBytes, typename T>
 [[gnu::always_inline]] inline void Sweep(const T* a, int64_t rows, int64_t cols, const T* right,
                                          T gain, T* left, T* sum) {
   using V = typename Lanes<T, kBytes>::Type;
   constexpr int64_t kLanes = kBytes / sizeof(T);
-  const int64_t vectors = cols / kLanes;
-  T weights[4] = {};
-  for (int64_t i = 0; rows > 0 && i < rows + 4; i += 4) {
-    // A row past either end stands for the nearest one, with weight zero.
-    const T *next[4], *last[4];
-    for (int k = 0; k < 4; ++k) {
-      next[k] = a + std::min(i + k, rows - 1) * cols;
-      last[k] = a + std::clamp<int64_t>(i + k - 4, 0, rows - 1) * cols;
+  if constexpr (kLanes > 1) {
+    if (cols < kLanes) return Sweep<kBytes / 2>(a, rows, cols, right, gain, left, sum);
+  }
+  if (cols == 0) return (void)std::fill_n(left, rows, T{0});
+  // The last vector of a row ends with it, and may overlap the one before. It stays in registers.
+  const int64_t tail = cols - kLanes, body = (cols - 1) / kLanes * kLanes;
+  V tail_right = *reinterpret_cast<const V*>(right + tail), tail_sum = {};
+  for (int64_t j = tail; j < body; ++j) tail_right[j - tail] = 0;
+  std::fill_n(sum, body, T{0});
+  T weights[kRows] = {};
+  const T *next[kRows], *last[kRows];
+  std::fill_n(last, kRows, a);
+  for (int64_t i = 0; rows > 0 && i < rows + kRows; i += kRows) {
+    V dots[kRows];
+    for (int k = 0; k < kRows; ++k) {
+      next[k] = a + std::min(i + k, rows - 1) * cols;  // a row past the end has weight zero
+      dots[k] = *reinterpret_cast<const V*>(next[k] + tail) * tail_right;
     }
-    V dots[4] = {};
-    for (int64_t j = 0; j < vectors; ++j) {
-      V total = reinterpret_cast<V*>(sum)[j];
-      for (int k = 0; k < 4; ++k) {
-        dots[k] += reinterpret_cast<const V*>(next[k])[j] * reinterpret_cast<const V*>(right)[j];
-        total += reinterpret_cast<const V*>(last[k])[j] * weights[k];
+    V part = *reinterpret_cast<const V*>(last[0] + tail) * weights[0];
+    for (int k = 1; k < kRows; ++k) {
+      part += *reinterpret_cast<const V*>(last[k] + tail) * weights[k];
+    }
+    tail_sum += part;
+    const T* ahead = next[kRows - 1] + cols;  // asked for in the order in which it lies
+    for (int64_t j = 0; j < body; j += kLanes) {
+      V total = *reinterpret_cast<const V*>(sum + j);
+      const V factor = *reinterpret_cast<const V*>(right + j);
+      for (int k = 0; k < kRows; ++k) {
+        __builtin_prefetch(ahead + j * kRows + k * kLanes);
+        dots[k] += *reinterpret_cast<const V*>(next[k] + j) * factor;
+        total += *reinterpret_cast<const V*>(last[k] + j) * weights[k];
       }
-      reinterpret_cast<V*>(sum)[j] = total;
+      *reinterpret_cast<V*>(sum + j) = total;
     }
-    T dot[4];
-    for (int k = 0; k < 4; ++k) dot[k] = Total<T, kBytes>(dots[k]);
-    for (int64_t j = vectors * kLanes; j < cols; ++j) {
-      T total = sum[j];
-      for (int k = 0; k < 4; ++k) {
-        dot[k] += next[k][j] * right[j];
-        total += last[k][j] * weights[k];
-      }
-      sum[j] = total;
-    }
-    for (int k = 0; k < 4; ++k) {
-      weights[k] = i + k < rows ? gain * (left[i + k] = dot[k]) : 0;
+    for (int k = 0; k < kRows; ++k) {
+      weights[k] = i + k < rows ? gain * (left[i + k] = Total<T, kBytes>(dots[k])) : 0;
+      last[k] = next[k];
     }
   }
+  *reinterpret_cast<V*>(sum + tail) = tail_sum;
 }
 
 #if defined(__x86_64__)
@@ -86,21 +95,6 @@ void SweepWith([[maybe_unused]] Simd simd, Args... args) {
   if (simd == Simd::kAvx2) return SweepAvx2(args...);
 #endif
   Sweep<16>(args...);
-}
-
-// TensorFlow's C API has no thread pool. Futures carry exceptions back to the caller.
-template <typename Task>
-void ParallelFor(int64_t count, int64_t threads, const Task& task) {
-  std::atomic<int64_t> next{0};
-  auto work = [&] {
-    for (int64_t i; (i = next++) < count;) task(i);
-  };
-  std::vector<std::future<void>> helpers;
-  for (int64_t t = 1; t < std::min(threads, count); ++t) {
-    helpers.push_back(std::async(std::launch::async, work));
-  }
-  work();
-  for (auto& helper : helpers) helper.get();
 }
 
 template <typename T>
@@ -128,7 +122,7 @@ double Normalize(T* x, int64_t n) {
 // Depends on the shape alone, so that the order of every sum is fixed.
 template <typename T>
 int64_t Chunks(const Problem<T>& p) {
-  const int64_t wanted = std::min(p.rows * p.cols / kWorkPerThread, p.rows / 4);
+  const int64_t wanted = std::min(p.rows * p.cols / kWorkPerChunk, p.rows / kRows);
   int64_t chunks = 1;
   while (2 * chunks <= std::min(wanted, kMostChunks)) chunks *= 2;
   return chunks;
@@ -137,22 +131,23 @@ int64_t Chunks(const Problem<T>& p) {
 template <typename T>
 void Solve(const Problem<T>& p, int iterations, int threads, Simd simd) {
   const int64_t chunks = Chunks(p);
-  std::vector<T> sums(chunks * p.cols);
+  const int64_t pitch = (p.cols / 32 + 1) * 32;  // no two threads write to one cache line
+  std::vector<T> memory((chunks + 1) * pitch);
+  T* const sums = memory.data() + -reinterpret_cast<uintptr_t>(memory.data()) % 128 / sizeof(T);
   bool backward = true;  // each pass starts with the rows that the last one left in the cache
   // Leaves gain * A'A * right, normalised, at the front of `sums` and returns its norm.
   auto multiply = [&](T gain) {
-    std::fill(sums.begin(), sums.end(), T{0});
     backward = !backward;
     ParallelFor(chunks, threads, [&](int64_t turn) {
       const int64_t c = backward ? chunks - 1 - turn : turn;
       const int64_t first = p.rows * c / chunks, last = p.rows * (c + 1) / chunks;
       SweepWith(simd, p.matrix + first * p.cols, last - first, p.cols,
-                static_cast<const T*>(p.right), gain, p.left + first, sums.data() + c * p.cols);
+                static_cast<const T*>(p.right), gain, p.left + first, sums + c * pitch);
     });
     for (int64_t c = 1; c < chunks; ++c) {
-      for (int64_t j = 0; j < p.cols; ++j) sums[j] += sums[c * p.cols + j];
+      for (int64_t j = 0; j < p.cols; ++j) sums[j] += sums[c * pitch + j];
     }
-    return Normalize(sums.data(), p.cols);
+    return Normalize(sums, p.cols);
   };
 
   std::copy_n(p.start, p.cols, p.right);
@@ -168,7 +163,7 @@ void Solve(const Problem<T>& p, int iterations, int threads, Simd simd) {
       const T peak = Peak(p.left, p.rows);
       if (peak >= std::numeric_limits<T>::min()) norm = multiply(gain = 1 / peak);
     }
-    std::copy_n(sums.data(), p.cols, p.right);
+    std::copy_n(sums, p.cols, p.right);
   }
   const double length = Normalize(p.left, p.rows);
   *p.sigma = length == 0 ? 0 : static_cast<T>(norm / (gain * length));

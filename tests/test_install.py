@@ -1,6 +1,7 @@
 """A wheel built from the source distribution, with a compiler and without."""
 
 import shutil
+import tarfile
 import zipfile
 
 import pytest
@@ -22,7 +23,12 @@ def test_the_wheel_works_outside_the_checkout(compiler, tmp_path):
     ignored = shutil.ignore_patterns(".*", "build", "demo", "*.so", "*.egg-info")
     source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
     environment = {} if compiler else {"CC": "/absent/cc", "CXX": "/absent/c++"}
+    environment["CUDACXX"] = "/absent/nvcc"  # `make cuda` builds with it
     python("-m", "build", "--no-isolation", "--outdir", tmp_path, source, **environment)
+    (archive,) = tmp_path.glob("*.tar.gz")
+    with tarfile.open(archive) as members:
+        shipped = {name.split("/")[-1] for name in members.getnames() if "/kernels/" in name}
+    assert shipped == {file.name for file in (ROOT / "kernels").iterdir()}
     (wheel,) = tmp_path.glob("*.whl")
     zipfile.ZipFile(wheel).extractall(tmp_path / "site")
 

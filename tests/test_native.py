@@ -1,18 +1,24 @@
 import functools
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
 from support import PROGRAMS, ROOT, blobs, cnn, normal, run
+from tensorflow.python.framework import kernels
 
 import deel_style_lip as lip
 from deel_style_lip import native
+from deel_style_lip.linalg import power
 
 OP = b"DeelStyleLipPowerIteration"
 needs_op = pytest.mark.skipif(not lip.native_status().active, reason="the native op is not in use")
+needs_cuda = pytest.mark.skipif(
+    not lip.native_status().gpu_kernels, reason="the GPU kernels are not built: see `make cuda`"
+)
 
 
 def holds_op(function, *arguments):
@@ -109,8 +115,127 @@ def test_the_setting(monkeypatch):
 
 @needs_op
 def test_the_core_on_every_instruction_set_under_sanitizers(tmp_path):
-    sources = [PROGRAMS / "check_core.cc", ROOT / "kernels" / "power_iteration.cc"]
-    flags = ["-std=c++17", "-O2", "-fopenmp-simd", "-pthread", "-Wall", "-Werror"]
+    core = [ROOT / "kernels" / name for name in ("power_iteration.cc", "threads.cc")]
+    sources = [PROGRAMS / "check_core.cc", *core]
+    flags = ["-std=c++17", "-O1", "-fopenmp-simd", "-pthread", "-Wall", "-Werror"]
     sanitizers = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
     run("g++", *flags, *sanitizers, "-I", ROOT / "kernels", *sources, "-o", tmp_path / "check")
-    assert "agree" in run(tmp_path / "check").stdout
+    assert run(tmp_path / "check").stdout.count("agree") == 2
+
+
+@needs_op
+def test_the_threads_under_thread_sanitizer(tmp_path):
+    sources = [PROGRAMS / "check_threads.cc", ROOT / "kernels" / "threads.cc"]
+    flags = ["-std=c++17", "-O1", "-pthread", "-Wall", "-Werror", "-fsanitize=thread"]
+    run("g++", *flags, "-I", ROOT / "kernels", *sources, "-o", tmp_path / "check")
+    fixed = ["setarch", "-R"]  # older sanitizers fail on the address randomisation of newer kernels
+    prefix = fixed if run(*fixed, "true", check=False).returncode == 0 else []
+    assert "done" in run(*prefix, tmp_path / "check").stdout
+
+
+@needs_op
+def test_the_source_of_the_gpu_core_on_an_emulated_gpu(tmp_path):
+    sources = [PROGRAMS / "check_cuda.cu", *(ROOT / "kernels").glob("*.cu")]
+    flags = ["-std=c++17", "-O2", "-fsanitize=address", "--param=asan-stack=0"]
+    headers = ["-I", ROOT / "kernels", "-I", PROGRAMS / "check_cuda_on_cpu"]
+    run("g++", *flags, *headers, "-x", "c++", *sources, "-o", tmp_path / "check")
+    assert run(tmp_path / "check", "--brief").stdout.count("agree") == 2
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """Passes the CPU off as a GPU, so that its kernel takes the GPU kernel's trial."""
+    monkeypatch.setattr(native, "_gpus", lambda: ["/device:CPU:0"])
+    for name in ("_gpu_library", "_gpu_fault", "_warn_once"):
+        monkeypatch.setattr(native, name, functools.cache(getattr(native, name).__wrapped__))
+
+
+def devices_with_op(function, *arguments):
+    graph = tf.function(function).get_concrete_function(*arguments).graph
+    chosen = [op for op in graph.get_operations() if op.type == "DeviceIndex"]
+    return [name.decode() for op in chosen for name in op.get_attr("device_names")]
+
+
+def sigmas_of(matrix):
+    return lip.linalg.power_iteration([matrix], 30)[0]
+
+
+@needs_cuda
+def test_the_gpu_library_registers_its_kernels_and_keeps_its_own_cuda_runtime():
+    path = lip.native_status().gpu_kernels
+    tf.load_op_library(str(path))
+    found = {
+        (kernel.device_type, kernel.constraint[0].allowed_values.list.type[0])
+        for kernel in kernels.get_registered_kernels_for_op(OP.decode()).kernel
+    }
+    types = [tf.float32.as_datatype_enum, tf.float64.as_datatype_enum]
+    assert found == {(device, dtype) for device in ("CPU", "GPU") for dtype in types}
+    symbols = [line.split()[-1] for line in run("nm", "-D", path).stdout.splitlines()]
+    assert symbols and not [name for name in symbols if name.lstrip("_").startswith("cuda")]
+
+
+@needs_cuda
+def test_a_gpu_kernel_is_tried_once_and_stays_out_of_xla_and_exports(gpu, monkeypatch, tmp_path):
+    trial = mock.Mock(wraps=power._gpu_trial)
+    monkeypatch.setattr(power, "_gpu_trial", trial)
+    matrix, module = tf.constant([[3.0, 0], [0, 1]]), tf.Module()
+    module.f = tf.function(sigmas_of)
+    np.testing.assert_allclose(module.f(matrix), [3])  # the first use is inside a graph
+    assert devices_with_op(sigmas_of, matrix) == ["CPU", "GPU"]
+    assert trial.call_count == 1
+    np.testing.assert_allclose(tf.function(lambda m: module.f(m), jit_compile=True)(matrix), [3])
+    tf.saved_model.save(module, tmp_path)
+    assert OP not in (tmp_path / "saved_model.pb").read_bytes()
+
+
+@needs_op
+def test_without_gpu_kernels_a_gpu_gets_the_twin_in_silence(gpu, monkeypatch, recwarn):
+    monkeypatch.setattr(native, "_gpu_libraries", list)
+    assert devices_with_op(sigmas_of, tf.eye(2)) == ["CPU"]
+    assert lip.native_status().gpu_kernels is None
+    assert RuntimeWarning not in [warning.category for warning in recwarn]
+
+
+@needs_cuda
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        ("mismatch", "differs from its twin"),
+        ("not a number", "differs from its twin"),
+        ("architecture", "no kernel image"),
+        ("version", "another version of TensorFlow"),
+        ("truncated", "damaged"),
+    ],
+)
+def test_a_faulty_gpu_kernel_warns_once_and_gives_way(fault, words, gpu, monkeypatch, tmp_path):
+    real = power._native
+
+    def faulty(*arguments):
+        if fault == "architecture":
+            raise tf.errors.InternalError(None, None, "no kernel image is available")
+        sigmas, lefts, rights = real(*arguments)
+        return (
+            sigmas,
+            lefts,
+            [*rights[:-1], rights[-1] * (1.001 if fault == "mismatch" else np.nan)],
+        )
+
+    monkeypatch.setattr(power, "_native", faulty)
+    if fault in ("version", "truncated"):
+        built = native._gpu_library.__wrapped__()
+        path = tmp_path / ("_cuda_for_1_0.abi3.so" if fault == "version" else built.name)
+        path.write_bytes(built.read_bytes()[:9000])
+        monkeypatch.setattr(native, "_gpu_libraries", lambda: [path])
+
+    monkeypatch.setenv("DEEL_STYLE_LIP_NATIVE", "auto")
+    matrix = tf.constant([[3.0, 0], [0, 1]])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        sigmas, (vector,) = lip.linalg.power_iteration([matrix], 30)
+        np.testing.assert_allclose([sigmas[0], abs(vector[0])], [3, 1], rtol=1e-6)
+        assert not holds_op(sigmas_of, matrix)
+    (message,) = [str(w.message) for w in caught if w.category is RuntimeWarning]
+    assert words in message and "nvcc" in message
+    monkeypatch.setenv("DEEL_STYLE_LIP_NATIVE", "require")
+    with pytest.raises(RuntimeError, match=words):
+        sigmas_of(matrix)

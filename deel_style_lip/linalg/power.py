@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import keras
 import numpy as np
 from keras import ops
 
@@ -53,6 +54,7 @@ def power_iteration(
     sigmas, lefts, rights = native.dispatch(
         lambda library: _native(library, constants, starts, iterations),
         lambda: _twin(constants, starts, iterations),
+        _gpu_trial,
     )
 
     def pull_back(upstream: Tensor) -> list[Tensor]:
@@ -73,6 +75,23 @@ def _native(
             left.set_shape(matrix.shape[:1])
             right.set_shape(matrix.shape[1:])
     return sigmas, lefts, rights
+
+
+def _gpu_trial(library: Any, device: str) -> None:
+    """Compares the op with its twin, on a shape for each way in which the GPU kernel cuts one."""
+    rng = np.random.default_rng(0)
+    shapes = [(1, 9), (37, 19), (2000, 100), (700, 300), (70, 2500), (9, 17000)]
+    for dtype in ("float32", "float64"):
+        matrices = [rng.uniform(-1, 2, shape).astype(dtype) for shape in shapes]
+        starts = [np.zeros(columns, dtype) for _, columns in shapes]
+        with keras.device(device):
+            found = _native(library, matrices, starts, 2)
+        with keras.device("CPU:0"):  # where no product is rounded to TF32
+            expected = _twin(matrices, starts, 2)
+        for got, wanted in zip(*map(keras.tree.flatten, (found, expected)), strict=True):
+            error = np.linalg.norm(np.subtract(got, wanted)) / np.linalg.norm(wanted)
+            if not error < 1000 * np.finfo(dtype).eps:
+                raise ValueError(f"power iteration in {dtype} differs from its twin by {error:.1e}")
 
 
 def _twin(matrices: list[Tensor], starts: list[Tensor], iterations: int) -> Triplets:
