@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from deel_style_lip import arguments, backend, native
-from deel_style_lip.backend import Tensor
+from deel_style_lip.backend import Tensor, precise_matmul
 from deel_style_lip.linalg import norms
 
 Triplets = tuple[Tensor, list[Tensor], list[Tensor]]  # sigmas, left vectors, right vectors
@@ -86,7 +86,7 @@ def _gpu_trial(library: Any, device: str) -> None:
         starts = [np.zeros(columns, dtype) for _, columns in shapes]
         with keras.device(device):
             found = _native(library, matrices, starts, 2)
-        with keras.device("CPU:0"):  # where no product is rounded to TF32
+        with keras.device("CPU:0"):
             expected = _twin(matrices, starts, 2)
         for got, wanted in zip(*map(keras.tree.flatten, (found, expected)), strict=True):
             error = np.linalg.norm(np.subtract(got, wanted)) / np.linalg.norm(wanted)
@@ -106,8 +106,8 @@ def _solve(matrix: Tensor, start: Tensor, iterations: int) -> tuple[Tensor, Tens
     start = ops.where(ops.all(ops.equal(start, 0), axis=-1, keepdims=True), default, start)
 
     def step(count: Tensor, _: Tensor, product: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        left = norms.unit_columns(ops.matmul(matrix, norms.unit_columns(product)))
-        return count + 1, left, ops.matmul(norms.transposed(matrix), left)
+        left = norms.unit_columns(precise_matmul(matrix, norms.unit_columns(product)))
+        return count + 1, left, precise_matmul(norms.transposed(matrix), left)
 
     _, left, product = backend.loop(
         lambda count, *_: count < iterations,
@@ -131,7 +131,7 @@ def spectral_norm(matrix: Tensor, tolerance: float, iterations: int) -> tuple[Te
         estimates, _ = power_iteration([matrix], iterations, [start])
         return estimates[:, None], ceiling
     _, left, right = _solve(ops.stop_gradient(matrix), start, iterations)  # a stack, all at once
-    return ops.matmul(left[..., None, :], ops.matmul(matrix, right[..., None])), ceiling
+    return precise_matmul(left[..., None, :], precise_matmul(matrix, right[..., None])), ceiling
 
 
 def norm_ceiling(matrix: Tensor, tolerance: float) -> tuple[Tensor, Tensor]:
@@ -143,7 +143,7 @@ def norm_ceiling(matrix: Tensor, tolerance: float) -> tuple[Tensor, Tensor]:
     """
 
     def square(power: Tensor, ceiling: Tensor, root: Tensor, _: Tensor) -> tuple[Tensor, ...]:
-        power = backend.precise_matmul(power, power)
+        power = precise_matmul(power, power)
         size = norms.nonzero(norms.frobenius(power))
         # `size` is also a floor under the top eigenvalue of the scaled power, so the
         # ceiling can fall by `fall` at most once more.

@@ -1,9 +1,11 @@
+import keras
 import numpy as np
 import oracles
 import pytest
 import tensorflow as tf
 from support import normal
 
+from deel_style_lip import backend
 from deel_style_lip.linalg import power, power_iteration
 
 SHAPES = [(1, 1), (1, 9), (9, 1), (5, 3), (17, 33), (130, 64), (2100, 1024)]
@@ -72,6 +74,22 @@ def test_the_ceiling_is_above_the_norm_and_close(rng, path):
             estimate, ceiling = power.spectral_norm(tf.constant(matrix), tolerance, 1)
             assert estimate / truth - 1 <= 1e-6
             assert -1e-6 <= ceiling / truth - 1 <= 1.2 * tolerance + 2e-6
+
+
+@pytest.mark.parametrize("stack", [(), (2,)])
+def test_an_estimate_stays_below_the_norm_where_products_are_tf32(stack, rng, monkeypatch):
+    exact = keras.ops.matmul
+
+    def rounded_up(a, b):
+        return exact(a, b) * (1.0003 if a.dtype == tf.float32 else 1)
+
+    monkeypatch.setattr(keras.ops, "matmul", rounded_up)
+    monkeypatch.setattr(backend, "tf32_possible", lambda: True)
+    monkeypatch.setenv("DEEL_STYLE_LIP_NATIVE", "off")
+    matrices = normal(rng, *stack, 30, 20)
+    estimates, _ = power.spectral_norm(tf.constant(matrices), 1e-6, 3)
+    truths = oracles.singular_values(matrices)[..., 0]
+    np.testing.assert_allclose(estimates[..., 0, 0], truths, rtol=1e-6)
 
 
 @pytest.mark.parametrize(
