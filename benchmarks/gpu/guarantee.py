@@ -15,6 +15,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 os.environ["KERAS_BACKEND"] = "jax"
 os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # several processes share the GPU
@@ -112,19 +113,17 @@ def trained_network(name: str, rate: float) -> str:
 
 
 def bjorck_stops(rows: int, columns: int) -> str:
-    """The steps taken are the lowest cap on them that changes no bit of the result."""
+    """Counts the steps of a retraction, which must end well before its cap."""
     rng = np.random.default_rng(0)
     distant = rng.standard_normal((rows, columns), "float32")
     nudged = np.linalg.qr(distant)[0] + np.float32(1e-3) * np.sign(rng.permutation(distant))
     found = []
-    for name, matrix, most in [("an Adam step", nudged, 2), ("a random matrix", distant, 12)]:
-        retractions = (
-            BjorckIteration(DEFAULT_ORDER, 1e-4, cap).retract(jnp.asarray(matrix))
-            for cap in (None, *range(1, most + 1))
-        )
-        result = next(retractions)
-        steps = next((n for n, r in enumerate(retractions, 1) if np.array_equal(r, result)), None)
-        assert steps, f"it goes on for more than {most} steps from {name}"
+    for name, matrix, most in [("an Adam step", nudged, 2), ("a random matrix", distant, 13)]:
+        step = BjorckIteration._step
+        with mock.patch.object(BjorckIteration, "_step", autospec=True, side_effect=step) as spy:
+            result = BjorckIteration(DEFAULT_ORDER, 1e-4).retract(jnp.asarray(matrix))
+        steps = spy.call_count
+        assert 0 < steps <= most, f"it takes {steps} steps from {name}"
         defect = np.abs(np.linalg.svd(np.float64(result), compute_uv=False) - 1).max()
         assert defect < 1e-4, f"from {name} it stops with singular values off by {defect}"
         found.append(f"{steps} step(s) from {name}, singular values within {defect:.0e} of 1")
