@@ -16,6 +16,7 @@ from setuptools.errors import CompileError
 TENSORFLOW_LIBRARY = "libtensorflow_framework.so.2"
 # Machine code for Ampere, Ada and Hopper, and PTX that the driver compiles for others since Turing.
 ARCHITECTURES = "-gencode=arch=compute_75,code=[compute_75,sm_80,sm_90]"
+VECTORIZED = ["-fopenmp-simd", "-fno-math-errno", "-fno-trapping-math"]  # results stay IEEE
 
 
 def find_nvcc() -> str | None:
@@ -88,7 +89,7 @@ def extensions() -> list[Extension]:
         sources=[file for file in files if file.endswith(".cc") and "_cuda" not in file],
         depends=[file for file in files if file.endswith(".h")],
         language="c++",
-        extra_compile_args=["-std=c++17", "-O3", "-g0", "-fopenmp-simd", "-fvisibility=hidden"],
+        extra_compile_args=["-std=c++17", "-O3", "-g0", "-fvisibility=hidden", *VECTORIZED],
         extra_link_args=["-pthread"],
         py_limited_api=True,
         optional=True,

@@ -60,9 +60,8 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as folder:
             report, seconds = timed(lip.audit, model, x, y)
             saving = timed(report.save, Path(folder, "report.html"))[1]
-            print(
-                f"  audit: {seconds}, attacking {report.data['attacks']['samples']}; {saving} to save"
-            )
+        attacked = report.data["attacks"]["samples"]
+        print(f"  audit: {seconds}, attacking {attacked}; {saving} to save", flush=True)
     worst_cases(np.random.default_rng(options.seed))
 
 

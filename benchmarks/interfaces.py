@@ -90,6 +90,6 @@ def power_iteration() -> None:
 
 if __name__ == "__main__":
     os.environ["DEEL_STYLE_LIP_NATIVE"] = "require"
-    for network in ("table3", "table4", "odd"):
+    for network in ("table3", "table4", "odd", "mlp1024"):
         inference(network)
     power_iteration()

@@ -7,6 +7,7 @@ from pathlib import Path
 _FOLDER = Path(__file__).resolve().parent.parent / ".peers"
 _PACKAGES = {
     "deel-lip": ["deel-lip==1.5.0", "tensorflow==2.15.1"],
+    "torch": ["deel-torchlip==1.0.5", "orthogonium==0.0.4"],
 }
 
 

@@ -37,6 +37,11 @@ def compiled(function: Callable[[Tensor], T], shape: Shape, dtype: str) -> Calla
     return graph.get_concrete_function(tf.TensorSpec(shape, dtype))
 
 
+def graph_function(function: Callable[..., T], xla: bool = False) -> Callable[..., T]:
+    """A TensorFlow function of any tensors, traced as it is needed."""
+    return tf.function(function, autograph=False, reduce_retracing=True, jit_compile=xla)
+
+
 def is_traced(tensor: Tensor) -> bool:
     """Whether the tensor stands for a value that only a compiled function will know."""
     return tf.is_symbolic_tensor(tensor) if TENSORFLOW else isinstance(tensor, jax.core.Tracer)
@@ -92,17 +97,15 @@ def precise_matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 def in_float64(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """Computes `function` in float64, and rounds its result to the type of the first tensor."""
+    """Computes `function` in float64, and rounds its result to the type of the first tensor.
 
-    def widely(values: Sequence[Tensor]) -> Tensor:
-        return ops.cast(function(*(ops.cast(x, "float64") for x in values)), tensors[0].dtype)
-
+    The gradient is computed in the tensors' own type, which is several times faster.
+    """
+    with contextlib.nullcontext() if TENSORFLOW else jax.enable_x64(True):
+        wide = [ops.cast(ops.stop_gradient(x), "float64") for x in tensors]
+        exact = ops.cast(function(*wide), tensors[0].dtype)
     if TENSORFLOW:
-        return widely(tensors)
-    # JAX has float64 only inside this context, which its backward pass would not be.
-    constants = [ops.stop_gradient(x) for x in tensors]
-    with jax.enable_x64(True):
-        exact = widely(constants)
+        return with_gradient(exact, tensors, lambda g: pulled_back(function, tensors, g))
     rough = function(*tensors)
     return exact + (rough - ops.stop_gradient(rough))
 
@@ -132,6 +135,19 @@ def with_gradient(
         return value, lambda upstream: tuple(pull_back(ops.convert_to_tensor(upstream)))
 
     return attach(*sources)
+
+
+def pulled_back(
+    function: Callable[..., Tensor], sources: Sequence[Tensor], upstream: Tensor
+) -> list[Tensor]:
+    """The gradient that `upstream`, that of the result, gives each source. For TensorFlow."""
+    with tf.GradientTape() as tape:
+        copies = [
+            tf.identity(source) for source in sources
+        ]  # apart, even if one depends on another
+        tape.watch(copies)
+        result = function(*copies)
+    return tape.gradient(result, copies, upstream, unconnected_gradients="zero")
 
 
 def asserted(condition: Tensor, message: str, evidence: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ _DENSE = (FrobeniusDense, SpectralDense, keras.layers.Dense)
 _METRICS = ("metrics", "weighted_metrics")
 
 
-class _Container(graph.ScaledContainer, graph.AnyWorkers):
+class _Container(graph.ScaledContainer, graph.AnyWorkers, graph.HoldsKernels):
     """What the two share. It comes before the Keras class in the method order."""
 
     def _configure(self, k_coef_lip: float, metadata: dict[str, Any] | None) -> None:

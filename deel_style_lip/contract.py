@@ -4,12 +4,12 @@ import abc
 import dataclasses
 import re
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import keras
 import numpy as np
 
-from deel_style_lip import arguments, backend, native
+from deel_style_lip import arguments, backend, native, tracing
 from deel_style_lip.backend import Shape, Tensor
 
 PACKAGE = "deel_style_lip"  # the prefix of our class names in saved files
@@ -39,6 +39,8 @@ class Gain:
         broadcasts: whether `constant` holds only while the inputs' unknown sizes are equal.
         offset: the size, for each output entry, of a constant that is added inside and may cancel.
             Its rounding does not cancel with it.
+        keeps_norm: whether the output's norm is `constant` times the input's, so that a
+            certificate need not measure both.
     """
 
     constant: float
@@ -48,6 +50,7 @@ class Gain:
     weights: tuple[float, ...] = ()
     broadcasts: bool = False
     offset: float = 0.0
+    keeps_norm: bool = False
 
     def of(self, sizes: list[Any]) -> Any:
         """How far the output can move when the inputs move by `sizes`: floats or tensors."""
@@ -70,6 +73,8 @@ class LipschitzLayer(keras.Layer, metaclass=abc.ABCMeta):
         k_coef_lip: the Lipschitz constant that the layer keeps.
         **kwargs: the usual arguments of a Keras layer.
     """
+
+    has_kernel: ClassVar[bool] = False  # whether it has an `effective_kernel()`
 
     def __init__(self, *, k_coef_lip: float = 1.0, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -118,7 +123,8 @@ class LipschitzLayer(keras.Layer, metaclass=abc.ABCMeta):
         """
 
     def call(self, inputs: Tensor, training: bool | None = False) -> Tensor:
-        with native.stock_graph(training is not True):  # an inference graph may be exported
+        # Any other graph may be exported.
+        with tracing.private_graph(training is True), native.stock_graph(not tracing.is_private()):
             outputs = self.forward_in_training(inputs) if training else self.forward(inputs)
         return outputs if self.activation is None else self.activation(outputs)
 

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments, backend, batches, export
+from deel_style_lip import arguments, backend, batches, export, tracing
 from deel_style_lip.backend import Shape, Tensor
 from deel_style_lip.graph import Graph
 
@@ -57,8 +57,8 @@ def over_batches(
         inputs = batches.finite(inputs, dtype, done)
         done += len(inputs)
         work = done * entries_per_sample(traced, inputs.shape[1:])
-        if run is function and work > _ENTRIES_BEFORE_COMPILING:
-            run = backend.compiled(function, shape, dtype)
-        with backend.full_precision():
+        with backend.full_precision(), tracing.private_graph():
+            if run is function and work > _ENTRIES_BEFORE_COMPILING:
+                run = backend.compiled(function, shape, dtype)
             result = run(ops.convert_to_tensor(inputs))
         yield inputs, labels, keras.tree.map_structure(ops.convert_to_numpy, result)

@@ -110,6 +110,11 @@ def dispatch(
     return tf.__internal__.execute_fn_for_device(branches, twin)
 
 
+def on_cpu() -> bool:
+    """Whether the op is in use, and no GPU could run a stock op in its place."""
+    return native_status().active and not _gpus()
+
+
 def thread_count() -> int:
     """As many threads as TensorFlow's own kernels may use."""
     return (

@@ -99,6 +99,8 @@ class RadiusFunction:
         error, drift = gain.of([x.error for x in inputs]), gain.of([x.drift for x in inputs])
         values = call.apply(self._functions[call], [x.value for x in inputs])
         outputs = [_Signal(value, bound, drift, self.dtype, error) for value in values]
+        if gain.keeps_norm:
+            outputs[0].norm = gain.constant * inputs[0].norm
         if gain.roundings != 0:
             relative = self._unit * self._roundings(gain, inputs)
             for output in outputs:

@@ -15,7 +15,7 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments, bounds, export
+from deel_style_lip import arguments, backend, bounds, export
 
 SLACK = 1 + 1e-5  # for float32
 _MOST_ENTRIES = 2048  # of one input or output, since the Jacobian is formed whole
@@ -48,7 +48,8 @@ def check_layer(
     limit = math.inf if constant is None else arguments.positive_number("constant", constant)
     several = any(isinstance(size, Sequence) for size in input_shape)
     inputs = [_input(shape) for shape in (input_shape if several else [input_shape])]
-    with keras.saving.custom_object_scope({type(layer).__name__: type(layer)}):
+    known = keras.saving.custom_object_scope({type(layer).__name__: type(layer)})
+    with known, backend.full_precision():
         copy = _through_config(layer)
         outputs = keras.tree.flatten(copy(inputs if several else inputs[0]))
         if layer.built:

@@ -24,7 +24,9 @@ struct Signature {
 };
 
 template <typename T>
-constexpr TF_DataType kDataType = std::is_same_v<T, float> ? TF_FLOAT : TF_DOUBLE;
+constexpr TF_DataType kDataType = std::is_same_v<T, float>    ? TF_FLOAT
+                                  : std::is_same_v<T, double> ? TF_DOUBLE
+                                                              : TF_BOOL;
 
 using Status = std::unique_ptr<TF_Status, decltype(&TF_DeleteStatus)>;
 
@@ -70,6 +72,21 @@ class Call {
     for (int64_t size : shape) bytes *= size;
     return static_cast<T*>(Hold(TF_AllocateOutput(context_, index, kDataType<T>, shape.data(),
                                                   shape.size(), bytes, status_.get())));
+  }
+
+  // It keeps no reference to the input, which would keep `OutputOver` from taking its memory.
+  std::vector<int64_t> ShapeOf(int index) {
+    std::vector<int64_t> shape = Input<void>(index).shape;
+    held_.pop_back();
+    return shape;
+  }
+
+  // The output takes the memory of the input with the same index, if nothing else reads that.
+  template <typename T>
+  T* OutputOver(int index, const std::vector<int64_t>& shape) {
+    int taken = -1;
+    return static_cast<T*>(Hold(TF_ForwardInputOrAllocateOutput(
+        context_, &index, 1, index, shape.data(), shape.size(), &taken, status_.get())));
   }
 
   template <typename Op, typename T>

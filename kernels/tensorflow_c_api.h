@@ -17,7 +17,7 @@ struct TF_Status;
 struct TF_Tensor;
 
 enum TF_Code : int { TF_OK = 0, TF_INVALID_ARGUMENT = 3, TF_INTERNAL = 13 };
-enum TF_DataType : int { TF_FLOAT = 1, TF_DOUBLE = 2 };
+enum TF_DataType : int { TF_FLOAT = 1, TF_DOUBLE = 2, TF_BOOL = 10 };
 
 TF_Status* TF_NewStatus();
 void TF_DeleteStatus(TF_Status*);
@@ -52,6 +52,9 @@ int TF_NumInputs(TF_OpKernelContext*);
 void TF_GetInput(TF_OpKernelContext*, int index, TF_Tensor**, TF_Status*);
 TF_Tensor* TF_AllocateOutput(TF_OpKernelContext*, int index, TF_DataType, const int64_t* dims,
                              int rank, size_t bytes, TF_Status*);
+TF_Tensor* TF_ForwardInputOrAllocateOutput(TF_OpKernelContext*, const int* inputs, int input_count,
+                                           int index, const int64_t* dims, int rank, int* taken,
+                                           TF_Status*);
 void TF_OpKernelContext_Failure(TF_OpKernelContext*, TF_Status*);
 
 }  // extern "C"

@@ -6,7 +6,8 @@ from support import ROOT
 ROWS = [
     {"backend", "arguments", "figures", "files", "summaries"},
     {"native", "labels", "scores", "pipelines", "replicas"},
-    {"contract", "linalg"},
+    {"tracing"},
+    {"contract", "linalg", "fused"},
     {"graph", "operators", "batches", "datasets"},
     {"parametrizations", "stock_rules", "free_sizes", "export", "estimates", "losses", "metrics"},
     {"layers", "stock_kernels", "bounds", "resuming", "classifier", "inference"},
@@ -42,6 +43,13 @@ def test_backends_and_keras_internals_stay_in_their_files():
     def users(prefix):
         return {part for part, name in imports() if f"{name}.".startswith(prefix)}
 
-    assert users("tensorflow.") == {"backend", "native", "pipelines", "replicas", "summaries"}
+    assert users("tensorflow.") == {
+        "backend",
+        "native",
+        "pipelines",
+        "replicas",
+        "summaries",
+        "tracing",
+    }
     assert users("jax.") == {"backend", "replicas"}
     assert users("keras.src.") == {"graph"}

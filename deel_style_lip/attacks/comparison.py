@@ -9,7 +9,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from deel_style_lip import arguments, backend, certification
+from deel_style_lip import arguments, backend, certification, tracing
 from deel_style_lip.attacks import searches
 from deel_style_lip.attacks.searches import ATTACKS, Bounds
 from deel_style_lip.certification import Certificate
@@ -118,7 +118,8 @@ def attack_function(
     names = [attacks] if isinstance(attacks, str) else list(attacks)
     names = [arguments.one_of("attacks", name, ATTACKS) for name in names or [""]]
     effort = arguments.positive_number("effort", effort)
-    logits = backend.compiled(function.logits, function.input_shape, function.dtype)
+    with tracing.private_graph():
+        logits = backend.compiled(function.logits, function.input_shape, function.dtype)
     found, examples, classes = [], [], []
     distances: dict[str, list[np.ndarray]] = {name: [] for name in names}
     for inputs, _, batch in certification.certified_batches(function, x, y, batch_size):

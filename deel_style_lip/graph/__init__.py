@@ -1,5 +1,6 @@
 """The walk over a model, and the hooks into its training. All use of Keras's internals is here."""
 
+from deel_style_lip.graph.holding import HoldsKernels, held_kernel
 from deel_style_lip.graph.hooks import (
     AnyWorkers,
     ScaledContainer,
@@ -28,6 +29,7 @@ __all__ = [
     "Call",
     "ContainerScale",
     "Graph",
+    "HoldsKernels",
     "ScaledContainer",
     "answers_for_itself",
     "assemble",
@@ -36,6 +38,7 @@ __all__ = [
     "class_vectors",
     "condense",
     "declared_inputs",
+    "held_kernel",
     "keeps_updates",
     "operation_type",
     "trace",

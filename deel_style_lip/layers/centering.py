@@ -85,7 +85,8 @@ class BatchCentering(_Centering):
         change = ops.where(ops.isfinite(mean), mean - self.moving_mean, 0)
         self.moving_mean.assign(self.moving_mean + rate * change)
         self.steps.assign(steps)
-        return self._laid_out([ops.cast(self._bias() - mean, inputs.dtype)], inputs)
+        shift = ops.cast(self._bias() - mean, inputs.dtype)
+        return self._laid_out(lambda x: self._transform(x, shift), inputs)
 
     def gain(self, input_shape: Shape) -> Gain:
         return Gain(rounded_up(self.k_coef_lip), roundings=2)

@@ -35,10 +35,12 @@ class ChannelsLayer(LipschitzLayer):
 
     def forward(self, inputs: Tensor) -> Tensor:
         dtype = backend.dtype_of(inputs)
-        return self._laid_out([ops.cast(value, dtype) for value in self._parameters()], inputs)
+        parameters = [ops.cast(value, dtype) for value in self._parameters()]
+        return self._laid_out(lambda x: self._transform(x, *parameters), inputs)
 
     def frozen(self) -> Callable[[Tensor], Tensor]:
-        return functools.partial(self._laid_out, [np.array(value) for value in self._parameters()])
+        parameters = [np.array(value) for value in self._parameters()]
+        return functools.partial(self._laid_out, lambda x: self._transform(x, *parameters))
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return tuple(input_shape)
@@ -50,11 +52,8 @@ class ChannelsLayer(LipschitzLayer):
     def _channel_axis(self) -> int:
         return operators.channel_axis(self.data_format)
 
-    def _laid_out(self, parameters: list[Tensor], inputs: Tensor) -> Tensor:
-        outputs = operators.in_layout(
-            self.data_format, lambda x: self._transform(x, *parameters), inputs
-        )
-        return scaled(outputs, self.k_coef_lip)
+    def _laid_out(self, function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
+        return scaled(operators.in_layout(self.data_format, function, inputs), self.k_coef_lip)
 
     def _with_sizes(self, shape: Shape, sizes: list[int | None], channels: int | None) -> Shape:
         last = self.data_format == "channels_last"

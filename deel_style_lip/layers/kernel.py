@@ -32,6 +32,8 @@ class KernelLayer(LipschitzLayer):
     `keras.layers.Dense`; `activation` may also be a layer, such as `GroupSort2()`.
     """
 
+    has_kernel = True
+
     def __init__(
         self,
         operator: Operator,
@@ -101,12 +103,13 @@ class KernelLayer(LipschitzLayer):
         kernel = self.parametrization.kernel(
             self.operator, self.channels, self.kernel, *self.extras
         )
-        return scaled(kernel, self._kernel_norm / self.parametrization.stretch(self.operator))
+        return scaled(kernel, self._factor)
 
     def forward(self, inputs: Tensor) -> Tensor:
         with self._named():
             self.parametrization.check_input(self.operator, tuple(inputs.shape))
-        kernel = ops.cast(self.effective_kernel(), self.compute_dtype)
+        held = graph.held_kernel(self)
+        kernel = ops.cast(self.effective_kernel() if held is None else held, self.compute_dtype)
         function = functools.partial(self._applied, kernel)
         return in_layout(self.operator.data_format, function, ops.cast(inputs, self.compute_dtype))
 
@@ -164,12 +167,16 @@ class KernelLayer(LipschitzLayer):
         return self.k_coef_lip
 
     @property
+    def _factor(self) -> float:
+        return self._kernel_norm / self.parametrization.stretch(self.operator)
+
+    @property
     def _is_one_stock_layer(self) -> bool:
         return self.operator.is_stock
 
     def _applied(self, kernel: Tensor, x: Tensor) -> Tensor:
         """The layer's function of a channels-last tensor."""
-        y = self.operator.apply(x, kernel)
+        y = self.parametrization.linear(self.operator, x, kernel, self.kernel, self._factor)
         y = y if self.bias is None else ops.add(y, self.bias)
         if len(y.shape) > 2:
             return y

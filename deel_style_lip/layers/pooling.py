@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import keras
 from keras import ops
 
-from deel_style_lip import arguments, backend
+from deel_style_lip import arguments, backend, fused
 from deel_style_lip.backend import Shape, Tensor
 from deel_style_lip.contract import Gain, rounded_up, scaled, serializable
 from deel_style_lip.layers.channelwise import ChannelsLayer
@@ -89,7 +89,10 @@ class _Average(_Windows):
 
 class _L2Norm(_Windows):
     def _pool(self, x: Tensor) -> Tensor:
-        return self._rescaled(norms.safe_sqrt(self._mean(ops.square(x))), -0.5)
+        return self._rescaled(fused.l2_pool(x, self.pool_size, self.strides, self._norms), 0.0)
+
+    def _norms(self, x: Tensor) -> Tensor:
+        return norms.safe_sqrt(self._mean(ops.square(x))) * math.sqrt(math.prod(self.pool_size))
 
 
 class _PNorm(_Windows):

@@ -1,6 +1,8 @@
 """Activations that sort, and so keep the norm of every gradient."""
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -8,10 +10,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments, backend
+from deel_style_lip import arguments, backend, fused, tracing
 from deel_style_lip.backend import Shape, Tensor
 from deel_style_lip.contract import Gain, scaling_gain, serializable
 from deel_style_lip.layers.channelwise import ChannelsLayer
+
+_WIDEST_PRODUCT = 32
 
 
 class _Sort(ChannelsLayer):
@@ -26,18 +30,22 @@ class _Sort(ChannelsLayer):
         self._known_channels(input_shape, self._channel_axis, self.n or 1)
 
     def gain(self, input_shape: Shape) -> Gain:
-        return scaling_gain(self.k_coef_lip)
+        gain = scaling_gain(self.k_coef_lip)
+        by_products = (self.n or input_shape[self._channel_axis]) == 2
+        return dataclasses.replace(
+            gain, roundings=3 if by_products else gain.roundings, keeps_norm=True
+        )
+
+    def frozen(self) -> Callable[[Tensor], Tensor]:
+        return functools.partial(self._laid_out, functools.partial(self._sort, _frozen_pairs))
 
     def _transform(self, x: Tensor, *parameters: Tensor) -> Tensor:
+        return self._sort(fused.sort_pairs, x)
+
+    def _sort(self, pairs: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         channels = self._known_channels(x.shape, -1, self.n or 1)
         size = self.n or channels
-        if size != 2:
-            return _within_groups(_sorted, x, size)
-        # Swapping where a pair is out of order is a permutation even for equal values, whose
-        # gradients `minimum` and `maximum` would both send to one side.
-        partner = _within_groups(functools.partial(ops.flip, axis=-1), x, 2)
-        signs = np.resize([1, -1], x.shape[-1]).astype(backend.dtype_of(x))
-        return ops.where((x - partner) * signs > 0, partner, x)
+        return pairs(x) if size == 2 else _within_groups(_sorted, x, size)
 
 
 @serializable
@@ -91,6 +99,23 @@ class FullSort(_Sort):
         super().__init__(None, data_format, **kwargs)
 
 
+def _frozen_pairs(x: Tensor) -> Tensor:
+    """(a, b) − relu(a − b)·(1, −1): the sorted pairs, to rounding, for an export.
+
+    Stock ops are slow on every second value. Two thin matrix products are several times faster.
+    """
+    if tracing.is_private():  # a certificate that is computed here, not served
+        return fused.sort_pairs(x)
+    known = x.shape[-1] if None in tuple(x.shape[1:]) else math.prod(x.shape[1:])
+    size = max(n for n in range(2, _WIDEST_PRODUCT + 1, 2) if known % n == 0)
+    differences = np.kron(np.eye(size // 2), [[1], [-1]]).astype(backend.dtype_of(x))
+
+    def reflected(rows: Tensor) -> Tensor:
+        return rows + ops.matmul(ops.relu(ops.matmul(rows, differences)), -differences.T)
+
+    return _within_groups(reflected, x, size)
+
+
 def _sorted(x: Tensor) -> Tensor:
     """`ops.sort` on the last axis. TensorFlow's own gradient of it is five times slower."""
     if keras.backend.is_keras_tensor(x) or not backend.TENSORFLOW:
@@ -109,7 +134,7 @@ def _sorted(x: Tensor) -> Tensor:
 def _within_groups(function: Callable[[Tensor], Tensor], x: Tensor, size: int) -> Tensor:
     """Applies a function of the last axis to each group of `size` channels."""
     groups = x.shape[-1] // size
-    if groups == 1:
+    if x.shape[-1] == size:
         return function(x)
     if None not in tuple(x.shape[1:]):
         return ops.reshape(function(ops.reshape(x, (-1, size))), (-1, *x.shape[1:]))

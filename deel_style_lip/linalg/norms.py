@@ -1,9 +1,11 @@
 """Norms that survive zeros, overflow, underflow and long sums.
 
 Here and in the rest of `linalg`, a matrix may also be a stack of them, along leading axes.
+One whose sizes are unknown must be tall.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 from keras import ops
@@ -14,6 +16,7 @@ from deel_style_lip.backend import Tensor
 # The rounding errors of equal terms do not cancel: summed in one run, 8,000 of them are off by
 # 1e-4 in float32, ten times what a layer's constant may be. Runs of this length stay near 1e-6.
 _RUN = 128
+_THIN = 64  # columns, below which a product is summed in one run
 _MATRIX = (-2, -1)
 
 
@@ -68,23 +71,48 @@ def transposed(matrix: Tensor) -> Tensor:
 
 def tall(matrix: Tensor, like: Tensor | None = None) -> Tensor:
     """Transposes a wide matrix; with `like`, does to `matrix` what that would do to `like`."""
-    rows, columns = (matrix if like is None else like).shape[-2:]
-    return transposed(matrix) if rows < columns else matrix
+    return transposed(matrix) if is_wide(matrix if like is None else like) else matrix
+
+
+def as_tall(function: Callable[[Tensor], Tensor], matrix: Tensor) -> Tensor:
+    """Applies a map of tall matrices to any matrix."""
+    return tall(function(tall(matrix)), like=matrix)
+
+
+def is_wide(matrix: Tensor) -> bool:
+    rows, columns = matrix.shape[-2:]
+    return rows is not None and rows < columns
+
+
+def small_side(matrix: Tensor) -> Tensor:
+    """The lesser of its two sizes: an integer, where that is known."""
+    return ops.shape(matrix)[-2 if is_wide(matrix) else -1]
 
 
 def gram(matrix: Tensor) -> Tensor:
     """WᵀW. Libraries sum a wide product in blocks, but a thin one in a single run."""
-    rows, columns = matrix.shape[-2:]
-    if columns < 64 and rows > 2 * _RUN:
-        blocks = _blocks(matrix, -2)
-        return long_sum(backend.precise_matmul(transposed(blocks), blocks), -3)
+    rows, columns = ops.shape(matrix)[-2:]
+    if matrix.shape[-2] is None:
+        return backend.branch(
+            (columns < _THIN) | (rows > _RUN**2),
+            lambda: ops.cast(_product(ops.cast(matrix, "float64")), matrix.dtype),
+            lambda: _product(matrix),
+        )
+    if columns < _THIN and rows > 2 * _RUN:
+        return long_sum(_product(_blocks(matrix, -2)), -3)
     if rows > _RUN**2:  # the run of those blocks is itself too long
         return gram(matrix[..., : rows // 2, :]) + gram(matrix[..., rows // 2 :, :])
+    return _product(matrix)
+
+
+def _product(matrix: Tensor) -> Tensor:
     return backend.precise_matmul(transposed(matrix), matrix)
 
 
 def long_sum(x: Tensor, axis: int) -> Tensor:
     """The sum over an axis counted from the end, taken in short runs."""
+    if x.shape[axis] is None:
+        return ops.cast(ops.sum(ops.cast(x, "float64"), axis=axis), x.dtype)
     while x.shape[axis] > 2 * _RUN:
         x = ops.sum(_blocks(x, axis), axis=axis)
     return ops.sum(x, axis=axis)

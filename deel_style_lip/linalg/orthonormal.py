@@ -1,17 +1,17 @@
 """Björck orthonormalisation: the nearest matrix whose singular values are all 1.
 
-Everything works on the tall side, so the only square matrices formed are of the small dimension.
+The only square matrices formed are of the small dimension. The formulae are those of a tall matrix.
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments, backend
+from deel_style_lip import arguments, backend, tracing
 from deel_style_lip.backend import Tensor, precise_matmul
 from deel_style_lip.linalg import norms, power
 
@@ -22,6 +22,8 @@ _WEAKEST = 1e-5
 _NEAR = 0.8
 # How far above 1 a rescaled matrix may start.
 _HEADROOM = 0.1
+# A series of this order converges in one step from `_NEAR`, at the default tolerance.
+_HIGHEST_ORDER = 44
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +31,8 @@ class BjorckIteration:
     """W ← W(I + E/2 + 3E²/8 + …) with the residual E = I − WᵀW, cut after E^`order`.
 
     Attributes:
-        order: the last power of E in the series.
+        order: the last power of E in the series. Above 2, a step that can converge at once takes
+            the order that it needs for that instead.
         tolerance: the ‖E‖_F at which a matrix counts as orthonormal.
         max_iterations: a cap on the steps, or `None` for as many as are useful.
         power_iterations: the steps of power iteration that rescale a distant matrix.
@@ -45,39 +48,42 @@ class BjorckIteration:
 
     def retract(self, matrix: Tensor) -> Tensor:
         """Iterates to convergence without checking the result: usually in one step."""
-        start = norms.tall(matrix)
-        close_enough = self._close_enough(start, self.order)
+        return self._iterated(matrix, self._highest_order(matrix))
+
+    def _iterated(self, matrix: Tensor, highest: int) -> Tensor:
+        goal = self._tolerance(matrix) / 2
 
         def advance(current: Tensor, _: Tensor, count: Tensor, safe: Tensor) -> tuple[Tensor, ...]:
-            stepped, reach = self._step(current)
-            keep = ops.logical_or(safe, ops.all(reach < _NEAR))  # false for an overflow's NaN, too
-            current = backend.branch(keep, lambda: stepped, lambda: self._rescaled(current))
-            return (
-                current,
-                ops.where(keep, ops.max(reach), 1.0),
-                count + ops.cast(keep, "int32"),
-                safe | True,
+            stepped, reach, left = self._step(current, goal, highest)
+            keep = ops.logical_or(safe, reach < _NEAR)  # false for an overflow's NaN, too
+            current = backend.branch(
+                keep, lambda: stepped, lambda: norms.as_tall(self._rescaled, current)
             )
+            return current, ops.where(keep, left, 1.0), count + ops.cast(keep, "int32"), safe | True
 
         current, *_ = backend.loop(
-            lambda _, reach, count, __: ops.logical_and(reach > close_enough, count < self._steps),
+            lambda _, left, count, __: ops.logical_and(left > goal, count < self._steps),
             advance,
-            (start, ops.ones((), start.dtype), ops.zeros((), "int32"), ops.zeros((), "bool")),
+            (matrix, ops.ones((), matrix.dtype), ops.zeros((), "int32"), ops.zeros((), "bool")),
         )
-        return norms.tall(current, like=matrix)
+        return current
 
     def project(self, matrix: Tensor) -> Tensor:
         """The orthonormal matrix, checked to have norm at most 1 whatever came in.
 
         For a matrix that is orthonormal already, this costs one Gram matrix. It has no gradient.
         """
-        start = norms.tall(ops.stop_gradient(matrix))
+        start = ops.stop_gradient(matrix)
+        return self._checked(start, lambda: norms.as_tall(self._from_afar, start))
 
-        def distant() -> Tensor:
-            retracted = self.retract(start)
-            return self._checked(retracted, lambda: self._unconverged(retracted))
+    def _from_afar(self, matrix: Tensor) -> Tensor:
+        settled = self._settled(matrix)
+        return self._checked(settled, lambda: _completed(settled)) if self.complete else settled
 
-        return norms.tall(self._checked(start, distant), like=matrix)
+    @tracing.rarely_run
+    def _settled(self, matrix: Tensor) -> Tensor:
+        retracted = self._iterated(matrix, self.order)
+        return self._checked(retracted, lambda: self._unconverged(retracted))
 
     def _checked(self, matrix: Tensor, otherwise: Callable[[], Tensor]) -> Tensor:
         defect = norms.frobenius(_residual(matrix))
@@ -93,57 +99,54 @@ class BjorckIteration:
             squared = norms.gram(norms.gram(matrix))
             matrix = precise_matmul(matrix, precise_matmul(squared, squared))
         if self.complete:
-            return _completed(matrix)
+            return matrix
         ceiling, _ = power.norm_ceiling(matrix, 1e-6)
         return matrix / ops.maximum(ceiling, 1.0)
 
+    @tracing.rarely_run
     def _rescaled(self, matrix: Tensor) -> Tensor:
         """Spectral normalisation, guarded from above: the iteration diverges from a large σ."""
         matrix = matrix / norms.peak(matrix)
         estimate, ceiling = power.spectral_norm(matrix, _HEADROOM, self.power_iterations)
         return matrix / norms.nonzero(ops.maximum(estimate, ceiling / (1 + _HEADROOM)))
 
-    def _step(self, matrix: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the next iterate, and `reach`, an upper bound on ‖E‖₂ before the step."""
+    def _step(self, matrix: Tensor, goal: Any, highest: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns the next iterate, a bound on ‖E‖₂ before it, and one on ‖E‖_F after it."""
         residual = _residual(matrix)
         square = precise_matmul(residual, residual)
-        reach = ops.sqrt(norms.frobenius(square))
-        series = functools.partial(self._series, [_identity(matrix), residual, square])
+        reach = ops.sqrt(ops.max(norms.frobenius(square)))
+        order = self._order_for(reach, goal, highest)
+        correction = _series(residual, square, order, highest)
+        left = ops.power(reach, ops.cast(order + 1, reach.dtype))
+        return matrix + _times(precise_matmul, matrix, correction), reach, left
+
+    def _order_for(self, reach: Tensor, goal: Any, highest: int) -> Tensor:
+        """The lowest even order that converges in this step, if that is cheaper than another."""
         if self.order <= 2:
-            correction = series(self.order)
-        else:  # after a small optimizer step, the higher terms are below the tolerance
-            enough = ops.all(reach <= self._close_enough(matrix, order=2))
-            correction = backend.branch(enough, lambda: series(2), lambda: series(self.order))
-        return matrix + precise_matmul(matrix, correction), reach
+            return ops.convert_to_tensor(self.order, "int32")
+        needed = ops.log(ops.convert_to_tensor(goal, reach.dtype)) / ops.log(reach) - 1
+        enough = ops.logical_and(reach < _NEAR, needed <= highest // 2 * 2)
+        even = 2 * ops.ceil(ops.maximum(needed, 2.0) / 2)
+        return ops.cast(ops.where(enough, even, float(self.order)), "int32")
 
-    def _series(self, powers: list[Tensor], order: int) -> Tensor:
-        """The series less its leading I, from I, E and E², by Horner's rule in E²."""
-        terms = [0.0, *self._coefficients[1 : order + 1]]
-        first = 2 * ((order - 1) // 2)
-        total = _combination(terms[first:], powers)
-        for index in range(first - 2, -1, -2):
-            lower = _combination(terms[index : index + 2], powers)
-            total = lower + precise_matmul(powers[2], total)
-        return total
+    def _highest_order(self, matrix: Tensor) -> int:
+        """Two more orders cost one small product, and another step costs two with the matrix."""
+        if self.order <= 2 or self.max_iterations:
+            return self.order
+        narrow, long = sorted(matrix.shape[-2:])
+        return max(self.order, min(6 + 4 * (long // narrow), _HIGHEST_ORDER))
 
-    def _close_enough(self, matrix: Tensor, order: int) -> float:
-        """The reach from which one step converges: it leaves ‖E‖_F ≤ reach^(order + 1)."""
-        return (self._tolerance(matrix) / 2) ** (1 / (order + 1))
-
-    def _tolerance(self, matrix: Tensor) -> float:
+    def _tolerance(self, matrix: Tensor) -> Any:
         """No tighter than the rounding of the Gram matrix lets anything be."""
         epsilon = float(np.finfo(backend.dtype_of(matrix)).eps)
-        return max(self.tolerance, (matrix.shape[-1] + 64) * epsilon)
-
-    @property
-    def _coefficients(self) -> list[float]:
-        """The series of (1 − e)^(−1/2)."""
-        return [math.comb(2 * i, i) / 4**i for i in range(self.order + 1)]
+        if isinstance(side := norms.small_side(matrix), int):
+            return max(self.tolerance, (side + 64) * epsilon)
+        return ops.maximum(ops.cast(side + 64, matrix.dtype) * epsilon, self.tolerance)
 
     @property
     def _useful_steps(self) -> int:
         """Enough to raise `_WEAKEST` to 1: a step multiplies a small σ by the series at e = 1."""
-        return math.ceil(math.log(1 / _WEAKEST, sum(self._coefficients))) + 2
+        return math.ceil(math.log(1 / _WEAKEST, sum(_coefficients(self.order)))) + 2
 
     @property
     def _steps(self) -> int:
@@ -179,9 +182,41 @@ def bjorck(matrix: Tensor, order: int = DEFAULT_ORDER, tolerance: float = 1e-10)
 
 def tangent_part(orthonormal: Tensor, gradient: Tensor) -> Tensor:
     """G − Q·sym(QᵀG): the gradient of orthonormalisation at a matrix Q that is orthonormal."""
-    q, g = norms.tall(orthonormal), norms.tall(gradient)
-    inner = ops.matmul(norms.transposed(q), g)
-    return norms.tall(g - ops.matmul(q, (inner + norms.transposed(inner)) * 0.5), like=gradient)
+    return _less_normal(
+        orthonormal,
+        gradient,
+        ops.matmul(norms.transposed(norms.tall(orthonormal)), norms.tall(gradient)),
+    )
+
+
+def dense_tangent_part(
+    orthonormal: Tensor, inputs: Tensor, outputs: Tensor, upstream: Tensor, downstream: Tensor
+) -> Tensor:
+    """`tangent_part` for Y = XQ, from the batch: G = XᵀD, so that QᵀG = YᵀD.
+
+    It is the cheaper way where the batch is smaller than the longer side of Q.
+
+    Args:
+        orthonormal, inputs, outputs: Q, X and Y.
+        upstream, downstream: D, the gradient of Y, and DQᵀ, that of X.
+    """
+    batch, (rows, columns) = inputs.shape[0], orthonormal.shape
+    wide = rows < columns
+
+    def over_batch(left: Tensor, right: Tensor) -> Tensor:
+        return ops.matmul(ops.transpose(left), right)
+
+    if rows == columns:  # YQᵀ = X
+        return over_batch(inputs * 0.5, upstream) - over_batch(downstream * 0.5, outputs)
+    if 2.5 * batch * max(rows, columns) > (batch + max(rows, columns)) * min(rows, columns):
+        inner = over_batch(inputs, downstream) if wide else over_batch(outputs, upstream)
+        return _less_normal(orthonormal, over_batch(inputs, upstream), inner)
+    if wide:
+        upstream = upstream - ops.matmul(downstream * 0.5, orthonormal)
+    else:
+        inputs = inputs - ops.matmul(outputs * 0.5, ops.transpose(orthonormal))
+    both = ops.concatenate([inputs, downstream * -0.5]), ops.concatenate([upstream, outputs])
+    return over_batch(*both)
 
 
 def polished(matrix: Tensor) -> Tensor:
@@ -219,14 +254,40 @@ def _polar_gradient(matrix: Tensor, q: Tensor, gradient: Tensor) -> Tensor:
     return ops.matmul(outward + ops.matmul(q, rotation), ops.transpose(basis))
 
 
-def _combination(weights: list[float], matrices: list[Tensor]) -> Tensor:
-    first, *others = (w * matrix for w, matrix in zip(weights, matrices, strict=False) if w)
-    return sum(others, first)
+def _less_normal(orthonormal: Tensor, gradient: Tensor, inner: Tensor) -> Tensor:
+    return gradient - _times(ops.matmul, orthonormal, (inner + norms.transposed(inner)) * 0.5)
+
+
+def _times(matmul: Callable[..., Tensor], matrix: Tensor, symmetric: Tensor) -> Tensor:
+    """The product on the matrix's small side."""
+    return matmul(symmetric, matrix) if norms.is_wide(matrix) else matmul(matrix, symmetric)
+
+
+def _coefficients(order: int) -> list[float]:
+    """The series of (1 − e)^(−1/2)."""
+    return [math.comb(2 * i, i) / 4**i for i in range(order + 1)]
+
+
+def _series(residual: Tensor, square: Tensor, order: Tensor, highest: int) -> Tensor:
+    """That series in E, up to `order` and less its leading I, by Horner's rule in E²."""
+    known = np.array([*_coefficients(highest), 0.0], backend.dtype_of(residual))
+    terms = ops.where(ops.arange(highest + 2) <= order, known, 0.0)
+
+    def pair(index: Tensor) -> Tensor:
+        return ops.take(terms, index) * residual + ops.take(terms, index + 1) * square
+
+    last = (order - 1) // 2 * 2 + 1
+    _, total = backend.loop(
+        lambda index, _: index > 1,
+        lambda index, total: (index - 2, pair(index - 2) + precise_matmul(square, total)),
+        (last, pair(last)),
+    )
+    return total
 
 
 def _identity(matrix: Tensor) -> Tensor:
-    return ops.eye(matrix.shape[-1], dtype=matrix.dtype)
+    return ops.eye(norms.small_side(matrix), dtype=matrix.dtype)
 
 
 def _residual(matrix: Tensor) -> Tensor:
-    return _identity(matrix) - norms.gram(matrix)
+    return _identity(matrix) - norms.gram(norms.tall(matrix))

@@ -49,7 +49,12 @@ def power_iteration(
     starts = [ops.stop_gradient(ops.cast(vector, dtype)) for vector in vectors]
     if (shapes := [tuple(start.shape) for start in starts]) != widths:
         raise ValueError(f"`vectors` must have the shapes {widths}, but has {shapes}.")
+    return _estimates(matrices, starts, iterations)
 
+
+def _estimates(
+    matrices: list[Tensor], starts: list[Tensor], iterations: int
+) -> tuple[Tensor, list[Tensor]]:
     constants = [ops.stop_gradient(matrix) for matrix in matrices]
     sigmas, lefts, rights = native.dispatch(
         lambda library: _native(library, constants, starts, iterations),
@@ -102,8 +107,9 @@ def _twin(matrices: list[Tensor], starts: list[Tensor], iterations: int) -> Trip
 
 
 def _solve(matrix: Tensor, start: Tensor, iterations: int) -> tuple[Tensor, Tensor, Tensor]:
-    default = np.sin(np.arange(1.0, matrix.shape[-1] + 1) ** 2).astype(backend.dtype_of(matrix))
-    start = ops.where(ops.all(ops.equal(start, 0), axis=-1, keepdims=True), default, start)
+    if columns := matrix.shape[-1]:  # it is unknown only in `spectral_norm`, which has a start
+        default = np.sin(np.arange(1.0, columns + 1) ** 2).astype(backend.dtype_of(matrix))
+        start = ops.where(ops.all(ops.equal(start, 0), axis=-1, keepdims=True), default, start)
 
     def step(count: Tensor, _: Tensor, product: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         left = norms.unit_columns(precise_matmul(matrix, norms.unit_columns(product)))
@@ -126,9 +132,10 @@ def spectral_norm(matrix: Tensor, tolerance: float, iterations: int) -> tuple[Te
     matrix = norms.tall(matrix)
     ceiling, power = norm_ceiling(matrix, tolerance)
     longest = ops.argmax(ops.sum(ops.square(power), axis=-1), axis=-1)
-    start = ops.sum(power * ops.one_hot(longest, power.shape[-1], dtype=power.dtype)[..., None], -2)
+    chosen = ops.one_hot(longest, norms.small_side(power), dtype=power.dtype)
+    start = ops.sum(power * chosen[..., None], -2)
     if len(matrix.shape) == 2:
-        estimates, _ = power_iteration([matrix], iterations, [start])
+        estimates, _ = _estimates([matrix], [start], iterations)
         return estimates[:, None], ceiling
     _, left, right = _solve(ops.stop_gradient(matrix), start, iterations)  # a stack, all at once
     return precise_matmul(left[..., None, :], precise_matmul(matrix, right[..., None])), ceiling

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
+from deel_style_lip import tracing
 from deel_style_lip.backend import Tensor
 from deel_style_lip.operators import layout
 
@@ -36,6 +37,11 @@ def pad(x: Tensor, margins: Sequence[Margin], mode: str) -> Tensor:
     if mode != "circular":
         return ops.pad(x, [(0, 0), *margins, (0, 0)], mode if mode in MIRRORED else "constant")
     for axis, (before, after) in enumerate(margins, 1):
+        if 0 < before + after < (x.shape[axis] or 0) and tracing.is_private():
+            # The gradient of a slice fills a whole map with zeros, and that of a split does not.
+            head, middle, tail = ops.split(x, [after, x.shape[axis] - before], axis)
+            x = ops.concatenate([tail, head, middle, tail, head], axis)
+            continue
         edges = [_edge(x, axis, -before)] if before else []
         edges += [x, _edge(x, axis, after)] if after else [x]
         x = ops.concatenate(edges, axis) if before or after else x

@@ -17,6 +17,12 @@ class Parametrization(abc.ABC):
     def kernel(self, operator: Operator, channels: int, kernel: Tensor, *extras: Tensor) -> Tensor:
         """The constrained kernel for this many input channels, differentiably."""
 
+    def linear(
+        self, operator: Operator, inputs: Tensor, kernel: Tensor, free: Tensor, factor: float
+    ) -> Tensor:
+        """Applies `kernel`, which is `factor` times the constrained kernel of the `free` one."""
+        return operator.apply(inputs, kernel)
+
     def stretch(self, operator: Operator) -> float:
         """What to divide `kernel` by, for the operator to have a norm of at most 1."""
         return 1.0

@@ -7,10 +7,11 @@ from typing import Any
 
 from keras import ops
 
-from deel_style_lip import arguments, backend
+from deel_style_lip import arguments, backend, tracing
 from deel_style_lip.backend import Tensor
+from deel_style_lip.contract import scaled
 from deel_style_lip.linalg import norms, orthonormal, power
-from deel_style_lip.operators import Operator
+from deel_style_lip.operators import Dense, Operator
 from deel_style_lip.parametrizations.base import Parametrization
 
 
@@ -46,6 +47,27 @@ class Bjorck(OnMatrices):
         return backend.with_gradient(
             result, [matrices], lambda upstream: [orthonormal.tangent_part(result, upstream)]
         )
+
+    def linear(
+        self, operator: Operator, inputs: Tensor, kernel: Tensor, free: Tensor, factor: float
+    ) -> Tensor:
+        """A dense layer's gradient is the same, but is found from the batch if that is small."""
+        batch = inputs.shape[0] if isinstance(operator, Dense) and len(inputs.shape) == 2 else None
+        rows, columns = kernel.shape[-2:]
+        cheaper = batch and batch < (2 * rows if rows == columns else max(rows, columns))
+        if not (cheaper and tracing.is_private() and backend.dtype_of(kernel) == free.dtype):
+            return operator.apply(inputs, kernel)
+        outputs = operator.apply(ops.stop_gradient(inputs), ops.stop_gradient(kernel))
+
+        def pull_back(upstream: Tensor) -> list[Tensor]:
+            downstream = ops.matmul(upstream, ops.transpose(kernel))
+            unit, ends = scaled(kernel, 1 / factor), (scaled(inputs, factor), outputs)
+            part = orthonormal.dense_tangent_part(
+                unit, *ends, upstream, scaled(downstream, 1 / factor)
+            )
+            return [downstream, part]
+
+        return backend.with_gradient(outputs, [inputs, ops.convert_to_tensor(free)], pull_back)
 
     def retract(self, matrices: Tensor) -> Tensor:
         return self.iteration.retract(matrices)
