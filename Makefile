@@ -15,7 +15,7 @@ cuda: $(READY)
 	@ls deel_style_lip/_cuda_for_*.so || { echo "Is nvcc installed? See docs/gpu.md."; exit 1; }
 
 test: $(READY)
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 test-slow: $(READY)
 	$(BIN)/pytest -n 2 -k test_random_ --ignore tests/test_platforms.py --cases 2000

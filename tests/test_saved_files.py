@@ -7,9 +7,11 @@ from support import ROOT
 
 from deel_style_lip.datasets import Encoding
 
+SAVED = ROOT / "tests" / "saved"
+
 
 @pytest.mark.parametrize(
-    "folder", sorted((ROOT / "tests" / "saved").iterdir()), ids=lambda f: f.name
+    "folder", sorted(path.parent for path in SAVED.glob("*/model.keras")), ids=lambda f: f.name
 )
 def test_they_open_whole(folder):
     expected, model = (
@@ -25,3 +27,11 @@ def test_they_open_whole(folder):
     assert Encoding.from_metadata(model.metadata) == Encoding(
         ("a", "b", "c"), 255, "pixels up to 255"
     )
+
+
+def test_a_robust_model_goes_on_training():
+    expected = np.load(SAVED / "0.3" / "expected.npz")
+    robust = keras.models.load_model(SAVED / "0.3" / "robust.keras")
+    np.testing.assert_allclose(robust(expected["x"]), expected["outputs"], atol=1e-5)
+    robust.train_on_batch(expected["x"], expected["y"])
+    np.testing.assert_allclose(robust(expected["x"]), expected["after_a_step"], atol=1e-5)

@@ -43,6 +43,7 @@ class RobustModel(containers.Model):
             vectors (Eq. 7). `"product"` takes the loss's constant times all l norms, and `"sum"`
             that constant times the mean of their l-th powers (the two sides of Eq. 8).
         iterations: the steps of power iteration in each training step, from the last one's vectors.
+        name: the wrapper's name.
 
     >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Dense(2, activation="softmax")])
     >>> robust = RobustModel(model, rho=0.1)
@@ -60,13 +61,16 @@ class RobustModel(containers.Model):
         penalty: str = "pairwise",
         label_metric: Any = None,
         iterations: int = 5,
-        **kwargs: Any,
+        name: str | None = None,
     ) -> None:
         inputs = keras.tree.map_structure(
             lambda x: keras.Input(batch_shape=x.shape, dtype=x.dtype, name=x.name),
             graph.declared_inputs(model),
         )
-        super().__init__(inputs, model(inputs), **kwargs)
+        saved = (
+            model.metadata if isinstance(model, containers.Model | containers.Sequential) else {}
+        )
+        super().__init__(inputs, model(inputs), name=name, metadata=saved)
         self.rho = arguments.positive_number("rho", rho, zero=True)
         self.kappa = arguments.positive_number("kappa", kappa, infinite=True)
         self.penalty = arguments.one_of("penalty", penalty, FORMS)
