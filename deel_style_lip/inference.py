@@ -15,7 +15,7 @@ from deel_style_lip.graph import Graph
 _ENTRIES_PER_BATCH = 2**24  # numbers held at once, over all layers
 _LARGEST_BATCH = 2048
 _LARGEST_BATCH_ENTRIES = 2**21  # a tiny model takes more samples, as far as they stay in the cache
-_ENTRIES_BEFORE_COMPILING = 2**25  # running these eagerly takes about as long as compiling
+_ENTRIES_BEFORE_COMPILING = 2**24  # running these eagerly takes about as long as compiling
 
 
 def entries_per_sample(traced: Graph, shape: tuple[int, ...]) -> int:
@@ -53,10 +53,11 @@ def over_batches(
         return batch_size or min(max(_ENTRIES_PER_BATCH // entries, 1), largest)
 
     run, done = function, 0
+    known = len(x) if isinstance(x, np.ndarray) and x.ndim else 0
     for inputs, labels in batches.stream(x, y, shape, size_for):
         inputs = batches.finite(inputs, dtype, done)
         done += len(inputs)
-        work = done * entries_per_sample(traced, inputs.shape[1:])
+        work = max(done, known) * entries_per_sample(traced, inputs.shape[1:])
         with backend.full_precision(), tracing.private_graph():
             if run is function and work > _ENTRIES_BEFORE_COMPILING:
                 run = backend.compiled(function, shape, dtype)

@@ -111,8 +111,8 @@ def dispatch(
 
 
 def on_cpu() -> bool:
-    """Whether the op is in use, and no GPU could run a stock op in its place."""
-    return native_status().active and not _gpus()
+    """Whether the ops may be used here, and no GPU could run a stock op in their place."""
+    return native_status().active and not (_gpus() or _stock_graph.get())
 
 
 def thread_count() -> int:

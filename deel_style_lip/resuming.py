@@ -20,12 +20,13 @@ def resumable_fit(
     x: Any,
     y: Any = None,
     *,
-    backup_dir: str | os.PathLike[str],
+    backup_dir: str | os.PathLike[str] | None,
     epochs: int,
     batch_size: int | None = None,
     sample_weight: Any = None,
     seed: int = 0,
     drop_remainder: bool = False,
+    settings: Any = None,
     **kwargs: Any,
 ) -> keras.callbacks.History:
     """`model.fit`, which goes on from its last whole epoch when the program is run again.
@@ -42,11 +43,12 @@ def resumable_fit(
         x: arrays, which are shuffled in an order that depends only on `seed` and the epoch. Or a
             batched dataset, which must then give the same batches in each epoch of each run.
         y, sample_weight: those of the arrays.
-        backup_dir: the folder for the backup.
+        backup_dir: the folder for the backup, or `None` for the same run without one.
         epochs: how many in all.
         batch_size: for arrays, over all workers together; by default 32.
         seed: of the order.
         drop_remainder: whether to leave out a last, smaller batch, as JAX's `DataParallel` needs.
+        settings: JSON data, such as hyper-parameters. A backup with others is refused.
         **kwargs: for `model.fit`, such as `callbacks` and `validation_data`.
     """
     epochs = arguments.positive_integer("epochs", epochs)
@@ -63,14 +65,17 @@ def resumable_fit(
                 f"An epoch of these arrays has {batches.steps} steps. Pass no `steps_per_epoch`, "
                 "and compile with a `steps_per_execution` that divides them."
             )
-    backup = _Backup(model, Path(backup_dir, _FILE), batches and batches.fingerprint(), epochs)
-    first = backup.restore()
+    callbacks, first = list(kwargs.pop("callbacks", None) or []), 0
+    if backup_dir is not None:
+        run = {"data": batches and batches.fingerprint()}
+        run |= {} if settings is None else {"settings": json.loads(json.dumps(settings))}
+        backup = _Backup(model, Path(backup_dir, _FILE), run, epochs)
+        callbacks, first = [*callbacks, backup], backup.restore()
     if batches is None:
         kwargs.update(x=x, y=y, sample_weight=sample_weight, batch_size=batch_size)
     else:
         kwargs.update(x=batches.dataset(first, epochs), steps_per_epoch=batches.steps)
         kwargs.setdefault("validation_batch_size", batches.size)
-    callbacks = [*(kwargs.pop("callbacks", None) or []), backup]
     return model.fit(
         epochs=epochs, initial_epoch=first, callbacks=callbacks, shuffle=False, **kwargs
     )
@@ -79,7 +84,7 @@ def resumable_fit(
 class _Backup(keras.callbacks.Callback):
     """Keras's `BackupAndRestore` writes two files, from every worker, and omits random states."""
 
-    def __init__(self, model: keras.Model, path: Path, data: Any, epochs: int) -> None:
+    def __init__(self, model: keras.Model, path: Path, run: dict[str, Any], epochs: int) -> None:
         super().__init__()
         self.set_model(model)
         self.path, self.epochs = path, epochs
@@ -88,7 +93,7 @@ class _Backup(keras.callbacks.Callback):
                 model.optimizer.build(model.trainable_variables)
         state = [variable for loss in ours(model.loss) for variable in loss.state]
         self.variables = [*model.variables, *model.optimizer.variables, *state]
-        self.run = {"data": data, "shapes": [list(v.shape) for v in self.variables]}
+        self.run = {**run, "shapes": [list(v.shape) for v in self.variables]}
 
     def restore(self) -> int:
         """Loads the backup, if there is one, and returns the number of epochs that it has done."""
@@ -121,7 +126,7 @@ class _Backup(keras.callbacks.Callback):
         done = header.pop("epochs")
         if header != self.run or done >= self.epochs:
             raise ValueError(
-                f"{self.path} is from another run: its model, optimizer, data, batch size or seed "
-                f"differs, or it has done {self.epochs} epochs already. {advice}"
+                f"{self.path} is from another run: its model, optimizer, data, batch size, seed "
+                f"or settings differ, or it has done {self.epochs} epochs already. {advice}"
             )
         return done, values

@@ -11,21 +11,19 @@ import keras
 import numpy as np
 
 import deel_style_lip as lip
-from deel_style_lip import classifier, datasets, graph, recipe, serving
-from deel_style_lip.certification import NORMS
+from deel_style_lip import classifier, datasets, graph, recipes, serving
 from deel_style_lip.datasets import Encoding
 from deel_style_lip.figures import downward, percent
 from deel_style_lip.report import document, requirements
 
 _TEST_SHARE = 0.2
-_VALIDATION_SHARE = 0.1
-_PROGRESS_LINES = 10
 _NOT_MET = 3  # the exit status; 1 and 2 are for mistakes
 
 
 def train(
     data: str,
     epsilon: float | None,
+    recipe: str,
     out: Path,
     epochs: int | None,
     image_size: list[int] | None,
@@ -42,8 +40,9 @@ def train(
     if source.train is None:
         raise ValueError(f"{data}: has a test split but nothing to train on.")
     encoding = Encoding.for_training(source, source.train, divide_by)
-    rest, test = (source.train, source.test) if source.test else source.train.hold_out(_TEST_SHARE)
-    fitted, validation = rest.hold_out(_VALIDATION_SHARE)
+    fitted, test = (
+        (source.train, source.test) if source.test else source.train.hold_out(_TEST_SHARE)
+    )
     x, y = encoding.inputs(fitted), encoding.labels(fitted)
     test_encoding = Encoding.for_model(encoding, len(encoding.classes), source, test, divide_by)
     x_test, y_test = test_encoding.inputs(test), test_encoding.labels(test)
@@ -51,21 +50,36 @@ def train(
         raise ValueError(
             f"{data}: training samples are {x.shape[1:]}, test ones {x_test.shape[1:]}."
         )
-    epsilon = epsilon or recipe.default_epsilon(x)
-    epochs = epochs or recipe.default_epochs(len(x))
+    epsilon = epsilon or recipes.default_epsilon(x)
     out.mkdir(parents=True, exist_ok=True)  # fails now, not after training, if it cannot be written
     print(
-        f"{data}: {len(encoding.classes)} classes; {len(x)} training, {len(validation)} validation "
-        f"and {len(test)} test samples of shape {x.shape[1:]}.\n"
+        f"{data}: {len(encoding.classes)} classes; {len(x)} samples to train and validate on, and "
+        f"{len(test)} to test on, of shape {x.shape[1:]}.\n"
         f"{encoding.class_order}\n{encoding.units}",
         flush=True,
     )
+    start = time.monotonic()
 
-    keras.utils.set_random_seed(seed % 2**32)
-    model = recipe.build(x, len(encoding.classes), {**encoding.to_metadata(), "epsilon": epsilon})
-    progress = _Progress(encoding.inputs(validation), encoding.labels(validation), epsilon)
-    recipe.train(model, x, y, epsilon=epsilon, epochs=epochs, callbacks=[progress])
+    def progress(done: int, total: int, found: lip.Certificate) -> None:
+        print(
+            f"epoch {done:>{len(str(total))}}/{total}  {time.monotonic() - start:4.0f} s  "
+            f"validation: {percent(found.accuracy):>7} right, "
+            f"{percent(found.certified_accuracy(epsilon)):>7} certified",
+            flush=True,
+        )
 
+    model = recipes.train(
+        x,
+        y,
+        epsilon,
+        recipe,
+        classes=len(encoding.classes),
+        epochs=epochs,
+        backup_dir=out,
+        progress=progress,
+        metadata={**encoding.to_metadata(), "epsilon": epsilon},
+        seed=seed % 2**32,
+    ).model
     certificate = lip.certify(model, x_test, y_test)
     _report(certificate, [epsilon], "test samples")
     model.save(model_path)
@@ -104,7 +118,7 @@ def certify(
     saved = Encoding.from_metadata(metadata)
     encoding = Encoding.for_model(saved, outputs, source, split, divide_by, classes)
     x, y = encoding.inputs(split, shape), encoding.labels(split)
-    units = encoding.units.replace("L2", NORMS[norm])
+    units = encoding.units.replace("L2", norm.capitalize())
     if not (epsilon or required) and saved and norm == "l2":
         epsilon = [metadata["epsilon"]]
     epsilons = list(dict.fromkeys([*(epsilon or []), *(item.epsilon for item in required)]))
@@ -178,25 +192,6 @@ def info(model: Path | None) -> None:
             lines.append(saved.class_order)
         lines.append(str(bound))
     print(*lines, sep="\n")
-
-
-class _Progress(keras.callbacks.Callback):
-    """Prints validation figures about ten times in all; certifying every short epoch would cost."""
-
-    def __init__(self, x: np.ndarray, y: np.ndarray, epsilon: float) -> None:
-        super().__init__()
-        self.data, self.epsilon, self.start = (x, y), epsilon, time.monotonic()
-
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
-        done, epochs = epoch + 1, self.params["epochs"]
-        if done in (1, epochs) or done % max(1, epochs // _PROGRESS_LINES) == 0:
-            certificate = lip.certify(self.model, *self.data)
-            print(
-                f"epoch {done:>{len(str(epochs))}}/{epochs}  {time.monotonic() - self.start:4.0f} s"
-                f"  loss {logs['loss']:8.3f}  validation: {certificate.accuracy:6.1%} right, "
-                f"{certificate.certified_accuracy(self.epsilon):6.1%} certified",
-                flush=True,
-            )
 
 
 def _report(certificate: lip.Certificate, epsilons: list[float], subject: str) -> None:

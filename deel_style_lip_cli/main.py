@@ -80,6 +80,12 @@ def _parser() -> argparse.ArgumentParser:
         help="the L2 radius to certify, with 8-bit images scaled to [0, 1] "
         "(default: a tenth of the data's spread)",
     )
+    add(
+        "--recipe",
+        choices=("quick", "best", "paper"),
+        default="quick",
+        help="best trains for longer; paper is the hKR paper's method (default: %(default)s)",
+    )
     add("--out", type=Path, default=Path("lipschitz-model"), help="default: %(default)s")
     add("--epochs", type=count, help="default: chosen from the amount of data")
     add("--image-size", type=count, nargs=2, metavar=("H", "W"), help="resize image files to this")

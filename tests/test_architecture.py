@@ -15,8 +15,8 @@ ROWS = [
     {"initializers", "targets", "certification", "serving"},
     {"callbacks", "attacks"},
     {"containers"},
-    {"dro", "model", "recipe", "transport"},
-    {"report"},
+    {"dro", "model", "models", "transport"},
+    {"recipes", "report"},
     {"__init__"},
 ]
 ROW_OF = {name: index for index, row in enumerate(ROWS) for name in row}

@@ -20,7 +20,18 @@ def test_the_readme_example_runs(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "page", ["bounds", "convolutions", "dro", "layers", "losses", "report", "scaling", "transport"]
+    "page",
+    [
+        "bounds",
+        "convolutions",
+        "dro",
+        "layers",
+        "losses",
+        "recipes",
+        "report",
+        "scaling",
+        "transport",
+    ],
 )
 def test_the_examples_of_a_page_run(page, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)

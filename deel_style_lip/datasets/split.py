@@ -21,15 +21,8 @@ class Split:
         return len(self.x)
 
     def hold_out(self, share: float, seed: int = 0) -> tuple["Split", "Split"]:
-        """Returns the rest, and `share` of each class. Every class keeps a sample in the rest."""
-        order = np.random.default_rng(seed).permutation(len(self))
-        held = np.zeros(len(self), bool)
-        _, classes = np.unique(self.names[order], return_inverse=True)
-        by_class = order[np.argsort(classes, kind="stable")]
-        for members in np.split(by_class, np.cumsum(np.bincount(classes))[:-1]):
-            held[members[: min(math.ceil(share * len(members)), len(members) - 1)]] = True
-        if not held.any():
-            raise ValueError("No class has enough samples to hold one out. Add more data.")
+        """Returns the rest, and `share` of each class."""
+        held = held_out(self.names, share, seed)
         return Split(self.x[~held], self.names[~held]), Split(self.x[held], self.names[held])
 
 
@@ -50,6 +43,19 @@ class Dataset:
     full_scale: float | None = None
     classes: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+
+
+def held_out(names: np.ndarray, share: float, seed: int) -> np.ndarray:
+    """Marks `share` of each class. Every class keeps a sample in the rest."""
+    order = np.random.default_rng(seed).permutation(len(names))
+    held = np.zeros(len(names), bool)
+    _, classes = np.unique(names[order], return_inverse=True)
+    by_class = order[np.argsort(classes, kind="stable")]
+    for members in np.split(by_class, np.cumsum(np.bincount(classes))[:-1]):
+        held[members[: min(math.ceil(share * len(members)), len(members) - 1)]] = True
+    if not held.any():
+        raise ValueError("No class has enough samples to hold one out. Add more data.")
+    return held
 
 
 def split_of(x: np.ndarray, y: np.ndarray, where: str) -> Split:

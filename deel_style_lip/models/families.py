@@ -1,0 +1,151 @@
+"""Networks for any input shape that take data in its own units, and give radii in them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from deel_style_lip import arguments, layers
+from deel_style_lip.containers import Sequential
+
+_SPREAD = 7.0  # that of the data inside a model, which is about that of MNIST in [0, 1]
+_MOST_FEATURES = 4096  # a dense layer takes no more: larger maps are pooled
+_NARROWEST_IMAGE = 8  # a thinner array of two axes is a signal with channels
+_WIDEST_MAP = 256  # channels
+
+
+def spread(x: np.ndarray) -> float:
+    """The root-mean-square distance of the samples from their mean."""
+    sample = x[:: max(1, len(x) // 2000)].astype(np.float64)
+    distance = math.sqrt(sample.var(axis=0).sum()) or math.sqrt(x.var(axis=0, dtype=float).sum())
+    if distance == 0:
+        raise ValueError(
+            "All the training samples are equal, so no class can be told from another."
+        )
+    return distance
+
+
+def as_map(shape: Sequence[int]) -> tuple[tuple[int, ...], list[keras.Layer]]:
+    """Reads a sample as (*sizes, channels). Returns that shape, and the layers that make it so.
+
+    >>> [as_map(shape)[0] for shape in [(30,), (500, 6), (28, 28), (3, 32, 32)]]
+    [(30, 1), (500, 6), (28, 28, 1), (32, 32, 3)]
+    """
+    shape = tuple(shape)
+    if len(shape) > 1 and shape[0] <= 4 < shape[-1]:
+        return (*shape[1:], shape[0]), [keras.layers.Permute((*range(2, len(shape) + 1), 1))]
+    if len(shape) == 1 or (len(shape) == 2 and min(shape) >= _NARROWEST_IMAGE):
+        return (*shape, 1), [keras.layers.Reshape((*shape, 1))]
+    return shape, []
+
+
+def mlp(
+    input_shape: Sequence[int],
+    classes: int,
+    *,
+    width: int = 256,
+    depth: int = 3,
+    data: np.ndarray | None = None,
+    metadata: dict[str, Any] | None = None,
+) -> Sequential:
+    """Orthogonal dense layers with `GroupSort2`, and a `FrobeniusDense` head.
+
+    Args:
+        input_shape: that of one sample. Images and signals of more than 4,096 values are pooled.
+        classes: the number of outputs.
+        width: the even size of each hidden layer.
+        depth: how many there are.
+        data: training inputs. The model then subtracts their mean and divides by a constant, which
+            its `k_coef_lip` undoes. So one learning rate suits data in any units.
+        metadata: as for `Sequential`.
+
+    >>> mlp((4, 4), 3, width=8, depth=1).output_shape
+    (None, 3)
+    """
+    model = _started(input_shape, data, metadata, "lipschitz_mlp")
+    shape, reshaping = as_map(model.input_shape[1:])
+    if math.prod(shape) > _MOST_FEATURES and len(model.input_shape) > 2:
+        _add(model, *reshaping, *_pooling(shape))
+    return _finished(model, classes, width, depth)
+
+
+def convnet(
+    input_shape: Sequence[int],
+    classes: int,
+    *,
+    filters: int = 16,
+    stages: int | None = None,
+    width: int = 256,
+    depth: int = 2,
+    data: np.ndarray | None = None,
+    metadata: dict[str, Any] | None = None,
+) -> Sequential:
+    """Orthogonal convolutions at stride 2, then the layers of `mlp`. It takes 1 to 3 spatial axes.
+
+    Args:
+        input_shape: that of one sample. The channels are last, or first if that axis has at most
+            4 and the last has more. One axis, or two of at least 8 each, are all spatial.
+        filters: the even number of channels after the first stage. Each further stage has as many
+            values as the one before it, up to 256 channels.
+        stages: how many times to halve the sizes. By default, until none is above 8.
+        classes, width, depth, data, metadata: as for `mlp`.
+
+    >>> convnet((50, 3), 2, filters=4, width=8).output_shape
+    (None, 2)
+    """
+    model = _started(input_shape, data, metadata, "lipschitz_convnet")
+    (*sizes, _), reshaping = as_map(model.input_shape[1:])
+    if len(sizes) > 3:
+        raise ValueError(f"A convolution takes 1 to 3 spatial axes, but the input has {sizes}.")
+    if stages is None:
+        stages = max(1, math.ceil(math.log2(max(sizes) / 8)))
+    _add(model, *reshaping)
+    convolution = getattr(layers, f"OrthoConv{len(sizes)}D")
+    for stage in range(arguments.positive_integer("stages", stages)):
+        channels = min(filters * 2 ** (stage * len(sizes)), max(filters, _WIDEST_MAP))
+        size = 4 if stage == 0 else 2
+        kernel = convolution(channels, size, 2, padding="same", data_format="channels_last")
+        _add(model, kernel, layers.GroupSort2("channels_last"))
+    _add(model, *_pooling(model.output_shape[1:]))
+    return _finished(model, classes, width, depth)
+
+
+def _started(
+    shape: Sequence[int], data: np.ndarray | None, metadata: dict[str, Any] | None, name: str
+) -> Sequential:
+    shape = arguments.per_axis("input_shape", shape, np.size(shape))
+    if data is None:
+        return Sequential([keras.Input(shape), keras.layers.Identity()], name, metadata=metadata)
+    data = np.asarray(data)
+    if data.shape[1:] != shape:
+        raise ValueError(f"`data` must hold samples of shape {shape}, but has shape {data.shape}.")
+    scale, mean = spread(data) / _SPREAD, data.mean(axis=0, dtype=np.float64)
+    axes = tuple(range(1, data.ndim))
+    centring = keras.layers.Normalization(axes, mean, np.full_like(mean, scale**2))
+    return Sequential([keras.Input(shape), centring], name, scale, metadata=metadata)
+
+
+def _pooling(shape: Sequence[int]) -> list[keras.Layer]:
+    """What brings a map down to about `_MOST_FEATURES` values."""
+    sizes = shape[:-1]
+    if math.prod(shape) <= _MOST_FEATURES or not 1 <= len(sizes) <= 3:
+        return []
+    side = math.ceil((math.prod(shape) / _MOST_FEATURES) ** (1 / len(sizes)))
+    kind = getattr(layers, f"ScaledAveragePooling{len(sizes)}D")
+    return [kind([min(side, size) for size in sizes], data_format="channels_last")]
+
+
+def _finished(model: Sequential, classes: int, width: int, depth: int) -> Sequential:
+    model.add(keras.layers.Flatten(data_format="channels_last"), rebuild=False)
+    for _ in range(arguments.positive_integer("depth", depth, least=0)):
+        for layer in (layers.SpectralDense(width), layers.GroupSort2()):
+            model.add(layer, rebuild=False)
+    model.add(layers.FrobeniusDense(classes))
+    return model
+
+
+def _add(model: Sequential, *added: keras.Layer) -> None:
+    for layer in added:
+        model.add(layer)

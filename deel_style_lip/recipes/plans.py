@@ -1,0 +1,87 @@
+"""What each recipe chooses from the data's shape and the radius. docs/recipes.md says why."""
+
+import dataclasses
+import math
+
+import numpy as np
+
+from deel_style_lip import arguments, models
+from deel_style_lip.models import families
+
+RECIPES = ("quick", "best", "paper")
+
+_BATCH_SIZE = 256
+_SMALL_RADIUS = 0.1  # as a share of the data's spread
+_SMALLEST_SHIFTED = 16  # pixels on each side of an image
+_SHORTEST_SIGNAL = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """Everything that decides a training run. Change it with `dataclasses.replace`.
+
+    Attributes:
+        network: `"mlp"`, `"convnet"`, or one of the paper's architectures, under hKR.
+        width, depth: of the dense layers of the first two.
+        learning_rate: Adam's. For the first two it is the peak of a warm-up and a cosine decay.
+        aim, temperature: the `epsilon` and `temperature` of `RadiusLoss`, over the radius.
+        shifted: the share of the images that each epoch moves by one pixel.
+    """
+
+    network: str
+    epochs: int
+    learning_rate: float
+    batch_size: int = _BATCH_SIZE
+    width: int = 256
+    depth: int = 3
+    aim: float = 1.0
+    temperature: float = 0.25
+    shifted: float = 0.0
+
+
+def default_epsilon(x: np.ndarray) -> float:
+    """A tenth of the data's spread, to one digit."""
+    return float(f"{families.spread(x) / 10:.1g}")
+
+
+def plan(x: np.ndarray, epsilon: float, recipe: str = "quick") -> Plan:
+    """The plan of a recipe for these training inputs.
+
+    >>> plan(np.eye(50), 0.1).network
+    'mlp'
+    """
+    recipe = arguments.one_of("recipe", recipe, RECIPES)
+    epsilon = arguments.positive_number("epsilon", epsilon)
+    if recipe == "paper":
+        return _of_the_paper(x.shape[1:])
+    relative = epsilon / families.spread(x)
+    # At a small radius most training points are soon certified, and it pays to ask for more.
+    aim, temperature = (
+        float(np.interp(relative, [0.04, 0.2], ends)) for ends in ([1.6, 1.0], [0.5, 0.15])
+    )
+    *sizes, _ = families.as_map(x.shape[1:])[0]
+    image = len(sizes) == 2 and min(sizes) >= _SMALLEST_SHIFTED
+    signal = x.ndim > 2 and len(sizes) in (1, 3) and math.prod(sizes) >= _SHORTEST_SIGNAL
+
+    def epochs(steps: int, most: int) -> int:
+        return min(most, max(3, round(steps / math.ceil(len(x) / _BATCH_SIZE))))
+
+    quick = Plan("mlp", epochs(4500, 200), 0.01, aim=aim, temperature=temperature)
+    if recipe == "quick":
+        return quick
+    best = dataclasses.replace(quick, shifted=0.3 if image else 0.0)
+    if (image or signal) and relative < _SMALL_RADIUS:
+        return dataclasses.replace(
+            best, network="convnet", depth=2, epochs=epochs(18000, 400), learning_rate=0.006
+        )
+    return dataclasses.replace(best, depth=4, epochs=epochs(45000, 600))
+
+
+def _of_the_paper(shape: tuple[int, ...]) -> Plan:
+    """The architecture for the nearest size of image, and the dense one for other data."""
+    side = min(shape[:2]) if len(shape) == 3 and shape[-1] <= 4 else 0
+    name = (
+        "table6" if side >= 64 else "table5" if side >= 32 else "table4" if side >= 4 else "table3"
+    )
+    chosen = models.ARCHITECTURES[name]
+    return Plan(name, chosen.epochs, chosen.learning_rate, chosen.batch_size)
