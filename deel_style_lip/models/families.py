@@ -13,6 +13,7 @@ from deel_style_lip.containers import Sequential
 _SPREAD = 7.0  # that of the data inside a model, which is about that of MNIST in [0, 1]
 _MOST_FEATURES = 4096  # a dense layer takes no more: larger maps are pooled
 _NARROWEST_IMAGE = 8  # a thinner array of two axes is a signal with channels
+_LONGEST_IMAGE = 4  # and so is one whose sides differ by more than this factor
 _WIDEST_MAP = 256  # channels
 
 
@@ -30,13 +31,14 @@ def spread(x: np.ndarray) -> float:
 def as_map(shape: Sequence[int]) -> tuple[tuple[int, ...], list[keras.Layer]]:
     """Reads a sample as (*sizes, channels). Returns that shape, and the layers that make it so.
 
-    >>> [as_map(shape)[0] for shape in [(30,), (500, 6), (28, 28), (3, 32, 32)]]
-    [(30, 1), (500, 6), (28, 28, 1), (32, 32, 3)]
+    >>> [as_map(shape)[0] for shape in [(30,), (500, 16), (28, 28), (3, 32, 32)]]
+    [(30, 1), (500, 16), (28, 28, 1), (32, 32, 3)]
     """
     shape = tuple(shape)
     if len(shape) > 1 and shape[0] <= 4 < shape[-1]:
         return (*shape[1:], shape[0]), [keras.layers.Permute((*range(2, len(shape) + 1), 1))]
-    if len(shape) == 1 or (len(shape) == 2 and min(shape) >= _NARROWEST_IMAGE):
+    image = len(shape) == 2 and min(shape) >= max(_NARROWEST_IMAGE, max(shape) / _LONGEST_IMAGE)
+    if len(shape) == 1 or image:
         return (*shape, 1), [keras.layers.Reshape((*shape, 1))]
     return shape, []
 
@@ -86,7 +88,7 @@ def convnet(
 
     Args:
         input_shape: that of one sample. The channels are last, or first if that axis has at most
-            4 and the last has more. One axis, or two of at least 8 each, are all spatial.
+            4 and the last has more. One axis is spatial, and so are two that look like an image's.
         filters: the even number of channels after the first stage. Each further stage has as many
             values as the one before it, up to 256 channels.
         stages: how many times to halve the sizes. By default, until none is above 8.
