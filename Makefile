@@ -15,9 +15,10 @@ cuda: $(READY)
 	@ls deel_style_lip/_cuda_for_*.so || { echo "Is nvcc installed? See docs/gpu.md."; exit 1; }
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m "not slow"
 
 test-slow: $(READY)
+	$(BIN)/pytest -n 2 -m slow
 	$(BIN)/pytest -n 2 -k test_random_ --ignore tests/test_platforms.py --cases 2000
 
 lint: $(READY)

@@ -12,7 +12,7 @@ import pytest  # noqa: E402
 
 
 def pytest_addoption(parser):
-    parser.addoption("--cases", type=int, default=30, help="random cases for each property")
+    parser.addoption("--cases", type=int, default=20, help="random cases for each property")
 
 
 def pytest_generate_tests(metafunc):

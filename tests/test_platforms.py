@@ -6,20 +6,24 @@ from support import ON_JAX, PROGRAMS, ROOT, python
 TESTS = str(ROOT / "tests")
 
 
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def test_jax(tmp_path):
     assert "done" in python(PROGRAMS / "on_jax.py", tmp_path / "served", **ON_JAX).stdout
 
 
-@pytest.mark.parametrize("half", [0, 1])
-def test_every_layer_passes_the_public_check_on_jax(half):
-    assert "done" in python(PROGRAMS / "layers_on_jax.py", half, **ON_JAX).stdout
+@pytest.mark.parametrize("part", [0, *map(slow, range(1, 5))])
+def test_every_layer_passes_the_public_check_on_jax(part):
+    assert "done" in python(PROGRAMS / "layers_on_jax.py", part, **ON_JAX).stdout
 
 
 @pytest.mark.parametrize(
     ("files", "chosen"),
     [
-        ("layers/test_convolutional.py", "random"),
-        ("test_callbacks.py", "not before_the_first"),
+        slow("layers/test_convolutional.py", "random"),
+        slow("test_callbacks.py", "not before_the_first"),
         ("dro test_attacks.py test_transport.py", "random_linear or saving or 4-1.0 or mirrored"),
     ],
 )

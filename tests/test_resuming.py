@@ -55,6 +55,7 @@ def run_workers(folder, fatal_step):
         assert fatal_step != NEVER or workers[0].wait(60) == 0
 
 
+@pytest.mark.slow
 def test_replicas_and_workers_end_where_one_device_does_though_one_is_killed(tmp_path):
     run_job(tmp_path, "single")
     reference = dict(np.load(tmp_path / "result.npz"))
@@ -67,6 +68,7 @@ def test_replicas_and_workers_end_where_one_device_does_though_one_is_killed(tmp
         assert_same_end(tmp_path / f"worker{index}.npz", reference, epochs=2)
 
 
+@pytest.mark.slow
 def test_data_parallel_on_jax_ends_where_one_device_does_though_it_is_killed(tmp_path):
     run_job(tmp_path, "single", **ON_JAX)
     reference = dict(np.load(tmp_path / "result.npz"))

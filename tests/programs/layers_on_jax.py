@@ -1,4 +1,4 @@
-"""The contract on Keras's JAX backend, for one half of the examples."""
+"""The contract on Keras's JAX backend, for one fifth of the examples."""
 
 import sys
 
@@ -9,7 +9,7 @@ import deel_style_lip as lip
 
 assert keras.backend.backend() == "jax"
 keras.utils.set_random_seed(0)
-for name, index in CASES[int(sys.argv[1]) :: 2]:
+for name, index in CASES[int(sys.argv[1]) :: 5]:
     print(name, index, flush=True)
     layer, shape, constant = example(name, index)
     lip.testing.check_layer(layer, shape, constant=constant)
