@@ -27,12 +27,14 @@ from deel_style_lip.bounds import LipschitzBound, UnboundedError, lipschitz_boun
 from deel_style_lip.certification import Certificate, certify
 from deel_style_lip.containers import Model, Sequential
 from deel_style_lip.contract import Gain, LipschitzLayer
+from deel_style_lip.converting import export_litert, export_onnx
 from deel_style_lip.estimates import (
     LipschitzEstimate,
     estimate_convolution_factor,
     estimate_lipschitz,
 )
 from deel_style_lip.export import vanilla_export
+from deel_style_lip.loading import load_model
 from deel_style_lip.native import NativeStatus, native_status
 from deel_style_lip.report import Report, audit
 from deel_style_lip.resuming import resumable_fit
@@ -62,11 +64,14 @@ __all__ = [
     "dro",
     "estimate_convolution_factor",
     "estimate_lipschitz",
+    "export_litert",
+    "export_onnx",
     "export_saved_model",
     "initializers",
     "layers",
     "linalg",
     "lipschitz_bound",
+    "load_model",
     "losses",
     "metrics",
     "model",

@@ -4,12 +4,13 @@ import inspect
 import json
 import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from deel_style_lip import arguments, export, files, graph, pipelines, targets
+from deel_style_lip import arguments, export, files, graph, pipelines, serving, targets
 from deel_style_lip.callbacks import CertificationCallback
 from deel_style_lip.contract import serializable
 from deel_style_lip.layers import FrobeniusDense, SpectralDense
@@ -17,6 +18,7 @@ from deel_style_lip.losses.base import LipschitzLoss, ours
 from deel_style_lip.metrics import SignAccuracy
 
 _DENSE = (FrobeniusDense, SpectralDense, keras.layers.Dense)
+_SAVED_MODEL = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
 _METRICS = ("metrics", "weighted_metrics")
 
 
@@ -40,9 +42,28 @@ class _Container(graph.ScaledContainer, graph.AnyWorkers, graph.HoldsKernels):
         """See `deel_style_lip.vanilla_export`."""
         return export.vanilla_export(self)
 
-    def export(self, *args: Any, **kwargs: Any) -> None:
-        """Keras's `export`, of the `vanilla_export`. For radii too, use `export_saved_model`."""
-        self.vanilla_export().export(*args, **kwargs)
+    def export(
+        self,
+        filepath: Any,
+        format: str = "tf_saved_model",
+        verbose: bool | None = None,
+        input_signature: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        """Keras's `export`, of the `vanilla_export`. For radii too, use `export_saved_model`.
+
+        A failed write leaves an earlier local SavedModel, LiteRT or ONNX file whole.
+        """
+        plain, name = self.vanilla_export(), os.fspath(filepath)
+        plain(plain.input)  # Keras writes no ONNX file of a model that was never called
+        others = {entry.name for entry in Path(name).glob("*")} - _SAVED_MODEL
+        if format not in ("tf_saved_model", "litert", "onnx") or "://" in name or others:
+            plain.export(filepath, format, verbose, input_signature, **kwargs)
+            return
+        with files.staged(name) as draft, serving.os_errors():
+            plain.export(str(draft), format, False, input_signature, **kwargs)
+        if verbose is None or verbose:
+            print(f"Saved artifact at '{name}'.")
 
     def compile(self: Any, *args: Any, **kwargs: Any) -> None:
         """Keras's `compile`. Under a binary loss of ours, `"accuracy"` is `SignAccuracy`.

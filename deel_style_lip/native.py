@@ -7,11 +7,11 @@ import functools
 import os
 import struct
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
-from deel_style_lip import arguments, backend
+from deel_style_lip import arguments, backend, scopes
 
 if backend.TENSORFLOW:
     import tensorflow as tf
@@ -69,14 +69,9 @@ def native_status() -> NativeStatus:
     return NativeStatus(library is not None, reason, library and _gpu_library())
 
 
-@contextlib.contextmanager
-def stock_graph(wanted: bool = True) -> Iterator[None]:
+def stock_graph(wanted: bool = True) -> contextlib.AbstractContextManager[None]:
     """Keeps the native op out of the graphs traced inside, which may be exported later."""
-    token = _stock_graph.set(wanted or _stock_graph.get())
-    try:
-        yield
-    finally:
-        _stock_graph.reset(token)
+    return scopes.setting(_stock_graph, wanted or _stock_graph.get())
 
 
 def dispatch(

@@ -74,13 +74,17 @@ class RadiusFunction:
 
         logits = ops.cast(logits, self.dtype)
         scores = per_class(logits)
-        prediction = ops.argmax(scores, axis=-1)
+        top = ops.max(scores, axis=-1, keepdims=True)
+        # Of integers: on floats Keras reads the sign bit, with an op that LiteRT and ONNX lack.
+        prediction = ops.argmax(ops.cast(scores >= top, "int32"), axis=-1)
         distances = ops.take(self._distances, prediction, axis=0)
-        margins = ops.max(scores, axis=-1, keepdims=True) - scores
+        margins = top - scores
         # Twice: rounding can help the prediction here, and hurt it at the perturbed input.
         spare = margins - 2 * (distances * features.error[:, None] + head_error)
         slopes = distances * (features.bound + features.drift) + head_drift + 1e-30
-        radii = ops.where(spare > 0, spare / slopes, 0.0)  # 0 for NaN, too
+        radii = spare / slopes
+        # By name: under any other test, tf2onnx selects by products, which let a NaN through.
+        radii = ops.maximum(ops.where(ops.isnan(radii), 0.0, radii), 0.0)
         own = ops.equal(ops.arange(scores.shape[1]), prediction[:, None])
         radius = ops.min(ops.where(own, math.inf, radii), axis=-1)
         return {

@@ -1,6 +1,9 @@
 """A SavedModel that stock TensorFlow serves, with a certified radius for each prediction."""
 
+import contextlib
 import os
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import keras
@@ -25,11 +28,28 @@ def export_saved_model(
     """
     check_destination(path, overwrite=overwrite)
     function = RadiusFunction(model)
+    with files.staged(path) as draft:
+        write(function, str(draft))
+
+
+def write(function: RadiusFunction, folder: str) -> None:
     archive = keras.export.ExportArchive()
     signature = keras.InputSpec(shape=function.input_shape, dtype=function.dtype, name="inputs")
     archive.add_endpoint("serve", lambda inputs: function(inputs), input_signature=[signature])
-    with files.staged(path) as draft:
-        archive.write_out(str(draft), verbose=False)
+    with os_errors():
+        archive.write_out(folder, verbose=False)
+
+
+@contextlib.contextmanager
+def os_errors() -> Iterator[None]:
+    """TensorFlow has classes of its own for a full or read-only disk."""
+    from tensorflow import errors  # only now, since the backend may be JAX
+
+    try:
+        yield
+    except errors.OpError as error:
+        cause = re.sub(r"{{.*?}} | \[Op:.*", "", error.message)
+        raise OSError(f"TensorFlow could not write the model: {cause}") from error
 
 
 def check_destination(path: str | os.PathLike[str], *, overwrite: bool) -> None:

@@ -3,10 +3,10 @@
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-from deel_style_lip import backend, native
+from deel_style_lip import backend, native, scopes
 from deel_style_lip.backend import Tensor
 
 if backend.TENSORFLOW:
@@ -17,14 +17,9 @@ _NOT_INLINED = {"_noinline": True}
 _private = contextvars.ContextVar("private_graph", default=False)
 
 
-@contextlib.contextmanager
-def private_graph(wanted: bool = True) -> Iterator[None]:
+def private_graph(wanted: bool = True) -> contextlib.AbstractContextManager[None]:
     """Says that what is traced inside is only ever run here: a step of training, say."""
-    token = _private.set(wanted or _private.get())
-    try:
-        yield
-    finally:
-        _private.reset(token)
+    return scopes.setting(_private, wanted or _private.get())
 
 
 def is_private() -> bool:

@@ -3,7 +3,6 @@
 import hashlib
 import importlib.metadata
 import time
-import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +10,13 @@ import keras
 import numpy as np
 
 import deel_style_lip as lip
-from deel_style_lip import classifier, datasets, graph, recipes, serving
+from deel_style_lip import classifier, datasets, files, graph, recipes, serving
 from deel_style_lip.datasets import Encoding
 from deel_style_lip.figures import downward, percent
 from deel_style_lip.report import document, requirements
 
 _TEST_SHARE = 0.2
+_EXPORTS: dict[str, Any] = {".tflite": lip.export_litert, ".onnx": lip.export_onnx}
 _NOT_MET = 3  # the exit status; 1 and 2 are for mistakes
 
 
@@ -32,8 +32,8 @@ def train(
     overwrite: bool,
 ) -> None:
     model_path, served, plot = out / "model.keras", out / "saved_model", out / "certified.png"
-    _check_free(model_path, overwrite)
-    _check_free(plot, overwrite)
+    files.check_free(model_path, overwrite)
+    files.check_free(plot, overwrite)
     serving.check_destination(served, overwrite=overwrite)
 
     source = _load_data(data, image_size=(image_size[0], image_size[1]) if image_size else None)
@@ -107,7 +107,7 @@ def certify(
     elif attacked:
         raise ValueError("--attacked is for the report: pass --report too.")
     if plot:
-        _check_free(plot, overwrite)
+        files.check_free(plot, overwrite)
     loaded, metadata = _load_model(model)
     tensor, outputs = classifier.ends(graph.trace(loaded), loaded.name)
     shape = tensor.shape
@@ -163,11 +163,9 @@ def certify(
 
 def export(model: Path, out: Path, overwrite: bool) -> None:
     loaded, metadata = _load_model(model)
-    lip.export_saved_model(loaded, out, overwrite=overwrite)
+    _EXPORTS.get(out.suffix.lower(), lip.export_saved_model)(loaded, out, overwrite=overwrite)
     print(_units(metadata))
-    print(
-        f"Wrote {out}: serving_default takes `inputs`, and returns logits, prediction and radius."
-    )
+    print(f"Wrote {out}: it takes `inputs`, and returns logits, prediction and radius.")
 
 
 def info(model: Path | None) -> None:
@@ -219,19 +217,5 @@ def _load_data(name: str, **options: Any) -> datasets.Dataset:
 
 
 def _load_model(path: Path) -> tuple[keras.Model, dict[str, Any]]:
-    if not path.exists():
-        raise FileNotFoundError(f"{path}: no such file.")
-    if path.suffix != ".keras" or not zipfile.is_zipfile(path):
-        raise ValueError(f"{path}: not a .keras file, or a damaged one.")
-    try:
-        model = keras.models.load_model(path, compile=False, safe_mode=True)
-    except Exception as error:  # Keras's messages can hold a whole model config
-        while error.__cause__ or error.__context__:
-            error = error.__cause__ or error.__context__  # type: ignore[assignment]
-        raise ValueError(f"{path}: Keras cannot load it: {str(error)[:300]}") from error
+    model = lip.load_model(path, compile=False)
     return model, model.metadata if isinstance(model, lip.Sequential | lip.Model) else {}
-
-
-def _check_free(path: Path, overwrite: bool) -> None:
-    if path.exists() and not overwrite:
-        raise FileExistsError(f"{path} already exists. Choose another path, or pass --overwrite.")

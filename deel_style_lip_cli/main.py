@@ -33,7 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except Exception as error:
         if debug:
             raise
-        expected = isinstance(error, ValueError | OSError)
+        expected = isinstance(error, ValueError | OSError | ModuleNotFoundError)
         hint = "" if expected else f" ({type(error).__name__}; --traceback shows where)"
         print(f"{PROGRAM}: error: {_one_line(error)}{hint}", file=sys.stderr)
         return 1
@@ -125,8 +125,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--classes", nargs="+", metavar="NAME", help="the labels, in the order of the outputs")
     add("--plot", type=Path, metavar="FILE", help="draw certified accuracy against radius")
 
-    add = command("export", "write a SavedModel that returns logits, prediction and radius")
-    add("--out", type=Path, required=True, help="the folder to write, such as served/1")
+    add = command("export", "write a model to serve, which returns logits, prediction and radius")
+    add(
+        "--out",
+        type=Path,
+        required=True,
+        help="a folder for a SavedModel, such as served/1; or a .tflite or .onnx file",
+    )
 
     add = command("info", "show the installation and, given a model, its Lipschitz bound")
     add("model", type=Path, nargs="?", help="a .keras file")

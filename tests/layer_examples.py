@@ -1,5 +1,8 @@
 """Small instances of every public layer, on which the contract is checked."""
 
+import keras
+import numpy as np
+
 import deel_style_lip as lip
 
 K = 0.5
@@ -92,3 +95,17 @@ def example(name, index):
     layer = getattr(lip.layers, name)(**arguments, k_coef_lip=K)
     per_output = getattr(layer, "disjoint_neurons", False)
     return layer, shape, K * (layer.units**0.5 if per_output else 1)
+
+
+def side_by_side(cases):
+    """One classifier in which each of these layers reads a projection of the input."""
+    inputs, branches = keras.Input((6,)), []
+    for case in cases:
+        layer, shape, _ = example(*case)
+        shapes = shape if isinstance(shape, list) else [shape]
+        parts = [
+            keras.layers.Reshape(part)(keras.layers.Dense(int(np.prod(part)))(inputs))
+            for part in shapes
+        ]
+        branches.append(keras.layers.Flatten()(layer(parts if shapes is shape else parts[0])))
+    return lip.Model(inputs, lip.layers.FrobeniusDense(3)(keras.layers.Concatenate()(branches)))

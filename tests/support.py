@@ -8,6 +8,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import oracles
+import pytest
 
 import deel_style_lip as lip
 
@@ -18,6 +19,7 @@ ON_JAX = {
     "DEEL_STYLE_LIP_NATIVE": "auto",
     "PYTHONPATH": str(ROOT / "tests"),
 }
+needs_op = pytest.mark.skipif(not lip.native_status().active, reason="the native op is not in use")
 
 
 def normal(rng, *shape):

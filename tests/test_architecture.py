@@ -4,7 +4,7 @@ from support import ROOT
 
 # A module imports only from rows above its own.
 ROWS = [
-    {"backend", "arguments", "figures", "files", "summaries"},
+    {"backend", "arguments", "figures", "files", "loading", "scopes", "summaries"},
     {"native", "labels", "scores", "pipelines", "replicas"},
     {"tracing"},
     {"contract", "linalg", "fused"},
@@ -13,7 +13,7 @@ ROWS = [
     {"layers", "stock_kernels", "bounds", "resuming", "classifier", "inference"},
     {"activations", "constraints", "regularizers", "spectra", "radii", "testing"},
     {"initializers", "targets", "certification", "serving"},
-    {"callbacks", "attacks"},
+    {"callbacks", "attacks", "converting"},
     {"containers"},
     {"dro", "model", "models", "transport"},
     {"recipes", "report"},
@@ -45,9 +45,11 @@ def test_backends_and_keras_internals_stay_in_their_files():
 
     assert users("tensorflow.") == {
         "backend",
+        "converting",
         "native",
         "pipelines",
         "replicas",
+        "serving",
         "summaries",
         "tracing",
     }

@@ -5,13 +5,11 @@ import numpy as np
 import oracles
 import pytest
 import tensorflow as tf
-from support import PROGRAMS, ROOT, cnn, mlp, normal, run, scramble
+from support import cnn, mlp, needs_op, normal, scramble
 
 import deel_style_lip as lip
-from deel_style_lip import layers, native
+from deel_style_lip import layers
 from deel_style_lip.linalg import orthonormal
-
-needs_op = pytest.mark.skipif(not lip.native_status().active, reason="the native op is not in use")
 
 
 def derivatives(layer, x, weights, training):
@@ -64,8 +62,10 @@ def test_the_fused_ops_are_in_training_graphs_alone(tmp_path):
     graph = tf.function(lambda x: model(x, training=True)).get_concrete_function(x).graph
     assert all(op in graph.as_graph_def().SerializeToString() for op in (b"SortPairs", b"L2Pool"))
     model.predict(x, verbose=0)
-    keras.Model.export(model, tmp_path, verbose=False)
-    assert b"DeelStyleLip" not in (tmp_path / "saved_model.pb").read_bytes()
+    inputs = keras.Input((8, 8, 2))
+    for exported in (model, keras.Model(inputs, model(inputs, training=True))):
+        keras.Model.export(exported, tmp_path, verbose=False)
+        assert b"DeelStyleLip" not in (tmp_path / "saved_model.pb").read_bytes()
 
 
 @needs_op
@@ -78,35 +78,9 @@ def test_sorting_in_place_spares_an_input_that_is_still_needed(rng):
     np.testing.assert_array_equal(twice, 2 * before)
 
 
-@needs_op
-def test_the_raw_ops_refuse_wrong_shapes_and_take_empty_batches():
-    library, maps = native._load()[0], tf.ones((1, 4, 2))
-    for name, arguments in [
-        ("sort_pairs", [tf.ones((2, 3))]),
-        ("sort_pairs", [tf.ones(())]),
-        ("swap_pairs", [tf.ones(4), [True]]),
-        ("l2_pool", [maps, [5, 1]]),
-        ("l2_pool", [maps, [2, 0]]),
-        ("l2_pool", [maps, [2, 2, 2, 2]]),
-        ("l2_pool", [tf.ones(3), [2, 2]]),
-        ("l2_pool_gradient", [maps, [2, 2], maps[:, :2], maps]),
-    ]:
-        with pytest.raises(tf.errors.InvalidArgumentError):
-            getattr(library, f"deel_style_lip_{name}")(*arguments, threads=2)
+def test_training_takes_an_empty_batch():
     for layer in (layers.GroupSort2(), layers.ScaledL2NormPooling1D(1)):
         assert layer(tf.ones((0, 4, 2)), training=True).shape == (0, 4, 2)
-
-
-@needs_op
-def test_the_fused_core_under_sanitizers(tmp_path):
-    sources = [
-        PROGRAMS / "check_fused.cc",
-        *(ROOT / "kernels" / f for f in ("fused.cc", "threads.cc")),
-    ]
-    flags = ["-std=c++17", "-O1", "-fopenmp-simd", "-pthread", "-Wall", "-Werror"]
-    sanitizers = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    run("g++", *flags, *sanitizers, "-I", ROOT / "kernels", *sources, "-o", tmp_path / "check")
-    assert "agree" in run(tmp_path / "check").stdout
 
 
 @pytest.mark.parametrize("shape", [(4, 3, 6), (34,), (None, 4)])

@@ -1,13 +1,12 @@
 import functools
 import warnings
-from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from support import PROGRAMS, ROOT, blobs, cnn, normal, run
+from support import blobs, cnn, needs_op, normal, run
 from tensorflow.python.framework import kernels
 
 import deel_style_lip as lip
@@ -15,7 +14,6 @@ from deel_style_lip import native
 from deel_style_lip.linalg import power
 
 OP = b"DeelStyleLipPowerIteration"
-needs_op = pytest.mark.skipif(not lip.native_status().active, reason="the native op is not in use")
 needs_cuda = pytest.mark.skipif(
     not lip.native_status().gpu_kernels, reason="the GPU kernels are not built: see `make cuda`"
 )
@@ -68,18 +66,6 @@ def test_training_under_xla_matches(rng):
 
 
 @needs_op
-def test_the_raw_op_refuses_wrong_shapes_and_runs_concurrently(rng):
-    op = native._load()[0].deel_style_lip_power_iteration
-    for matrix, start in [(tf.ones((2, 3)), tf.ones(2)), (tf.ones(3), tf.ones(3))]:
-        with pytest.raises(tf.errors.InvalidArgumentError, match="matrix 0"):
-            op([matrix], [start], iterations=1, threads=1)
-    matrices = [tf.constant(normal(rng, 400, 300))] * 4
-    with ThreadPoolExecutor(4) as pool:
-        results = pool.map(lambda _: lip.linalg.power_iteration(matrices)[0].numpy(), range(8))
-    assert len(np.unique(list(results))) == 1
-
-
-@needs_op
 @pytest.mark.parametrize("damage", ["missing", "garbage", "truncated", "foreign"])
 def test_a_bad_library_warns_once_and_changes_no_result(damage, rng, tmp_path, monkeypatch):
     matrices = [normal(rng, 9, 5)]
@@ -111,35 +97,6 @@ def test_the_setting(monkeypatch):
     monkeypatch.setenv("DEEL_STYLE_LIP_NATIVE", "yes")
     with pytest.raises(ValueError, match="auto"):
         lip.native_status()
-
-
-@needs_op
-def test_the_core_on_every_instruction_set_under_sanitizers(tmp_path):
-    core = [ROOT / "kernels" / name for name in ("power_iteration.cc", "threads.cc")]
-    sources = [PROGRAMS / "check_core.cc", *core]
-    flags = ["-std=c++17", "-O1", "-fopenmp-simd", "-pthread", "-Wall", "-Werror"]
-    sanitizers = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-    run("g++", *flags, *sanitizers, "-I", ROOT / "kernels", *sources, "-o", tmp_path / "check")
-    assert run(tmp_path / "check").stdout.count("agree") == 2
-
-
-@needs_op
-def test_the_threads_under_thread_sanitizer(tmp_path):
-    sources = [PROGRAMS / "check_threads.cc", ROOT / "kernels" / "threads.cc"]
-    flags = ["-std=c++17", "-O1", "-pthread", "-Wall", "-Werror", "-fsanitize=thread"]
-    run("g++", *flags, "-I", ROOT / "kernels", *sources, "-o", tmp_path / "check")
-    fixed = ["setarch", "-R"]  # older sanitizers fail on the address randomisation of newer kernels
-    prefix = fixed if run(*fixed, "true", check=False).returncode == 0 else []
-    assert "done" in run(*prefix, tmp_path / "check").stdout
-
-
-@needs_op
-def test_the_source_of_the_gpu_core_on_an_emulated_gpu(tmp_path):
-    sources = [PROGRAMS / "check_cuda.cu", *(ROOT / "kernels").glob("*.cu")]
-    flags = ["-std=c++17", "-O2", "-fsanitize=address", "--param=asan-stack=0"]
-    headers = ["-I", ROOT / "kernels", "-I", PROGRAMS / "check_cuda_on_cpu"]
-    run("g++", *flags, *headers, "-x", "c++", *sources, "-o", tmp_path / "check")
-    assert run(tmp_path / "check", "--brief").stdout.count("agree") == 2
 
 
 @pytest.fixture

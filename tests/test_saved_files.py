@@ -1,10 +1,13 @@
 """Files that earlier releases saved. Add a folder for a new format; never rewrite one."""
 
+import zipfile
+
 import keras
 import numpy as np
 import pytest
 from support import ROOT
 
+import deel_style_lip as lip
 from deel_style_lip.datasets import Encoding
 
 SAVED = ROOT / "tests" / "saved"
@@ -35,3 +38,38 @@ def test_a_robust_model_goes_on_training():
     np.testing.assert_allclose(robust(expected["x"]), expected["outputs"], atol=1e-5)
     robust.train_on_batch(expected["x"], expected["y"])
     np.testing.assert_allclose(robust(expected["x"]), expected["after_a_step"], atol=1e-5)
+
+
+def test_every_layer_gives_what_it_gave():
+    expected = np.load(SAVED / "0.4" / "expected.npz")
+    model = lip.load_model(SAVED / "0.4" / "layers.keras")
+    features = keras.Model(model.input, model.layers[-2].output)(expected["x"])
+    np.testing.assert_allclose(features, expected["features"], atol=1e-5)
+    np.testing.assert_allclose(model(expected["x"]), expected["logits"], atol=1e-5)
+
+
+def test_every_loss_and_metric_gives_what_it_gave_and_trains_on():
+    expected = np.load(SAVED / "0.4" / "expected.npz")
+    model = lip.load_model(SAVED / "0.4" / "losses.keras")
+    x, targets = expected["x"], [expected["y"]] * len(model.outputs)
+    scores = dict(zip(expected["score_names"], expected["scores"], strict=True))
+    found = model.evaluate(x, targets, verbose=0, return_dict=True)
+    assert found == pytest.approx(scores, abs=1e-5)
+    model.train_on_batch(x, targets)
+    np.testing.assert_allclose(model(x), expected["after_a_step"], atol=1e-5)
+
+
+def test_adversarial_training_goes_on_with_its_attack():
+    expected = np.load(SAVED / "0.4" / "expected.npz")
+    model = lip.load_model(SAVED / "0.4" / "adversarial.keras")
+    loss = model.train_on_batch(expected["x"], expected["y"])
+    assert loss == pytest.approx(expected["adversarial_loss"], abs=1e-5)
+
+
+def test_the_samples_hold_every_class_that_can_be_saved():
+    configs = "".join(
+        zipfile.Path(file, "config.json").read_text() for file in SAVED.glob("*/*.keras")
+    )
+    ours = [name for name in keras.saving.get_custom_objects() if name.startswith("deel_style_lip")]
+    assert len(ours) > 80
+    assert [name for name in ours if f'"{name}"' not in configs] == []

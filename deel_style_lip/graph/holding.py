@@ -1,14 +1,13 @@
 """A `predict` that derives each effective kernel once, instead of once for each batch."""
 
-import contextlib
 import contextvars
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import keras
 
-from deel_style_lip import backend, native, tracing
+from deel_style_lip import backend, native, scopes, tracing
 from deel_style_lip.backend import Tensor
 from deel_style_lip.contract import LipschitzLayer
 
@@ -35,7 +34,7 @@ class HoldsKernels:
         plain = backend.TENSORFLOW and self.built and self._distribute_strategy is None
         if not plain or self.run_eagerly or given.get("callbacks") or self.steps_per_execution > 1:
             return trainer.predict(**given)
-        with _set(_predicting, (self, [])):
+        with scopes.setting(_predicting, (self, [])):
             return trainer.predict(**given)
 
     def make_predict_function(self: Any, force: bool = False) -> None:
@@ -70,14 +69,5 @@ class _Step:
 
     def _held(self, batch: Any, kernels: list[Tensor]) -> Any:
         held = dict(zip(map(id, self._layers), kernels, strict=True))
-        with _set(_kernels, held), tracing.private_graph():
+        with scopes.setting(_kernels, held), tracing.private_graph():
             return self._model._autoconvert_optionals(self._model.predict_step)(batch)
-
-
-@contextlib.contextmanager
-def _set(variable: contextvars.ContextVar, value: Any) -> Iterator[None]:
-    token = variable.set(value)
-    try:
-        yield
-    finally:
-        variable.reset(token)

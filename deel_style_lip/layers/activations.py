@@ -110,7 +110,7 @@ class ConstPReLU(ChannelsLayer):
         return [_clipped(self.alpha)]
 
     def _transform(self, x: Tensor, *parameters: Tensor) -> Tensor:
-        return ops.where(x < 0, x * parameters[0], x)
+        return x * ops.where(x < 0, parameters[0], 1)  # LiteRT miscompiles x·α where α is all 0
 
 
 @serializable

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 from keras import ops
 
 from deel_style_lip import backend, graph, parametrizations
@@ -187,7 +188,14 @@ class KernelLayer(LipschitzLayer):
     def _frozen(self, operator: Operator, kernel: Tensor) -> Callable[[Tensor], Tensor]:
         """`_applied`, in stock layers."""
         core = operator.stock_layer(kernel, self.bias, name=self.name)
-        return functools.partial(operator.around, core)
+        stock = functools.partial(operator.around, core)
+        if getattr(core, "groups", 1) == 1:
+            return stock
+        # Keras runs a grouped layer through XLA, which servers and converters may lack.
+        taps, bias = np.array(kernel), 0 if self.bias is None else np.array(core.bias)
+        return lambda x: (
+            stock(x) if keras.backend.is_keras_tensor(x) else operator.apply(x, taps) + bias
+        )
 
     @contextlib.contextmanager
     def _named(self) -> Iterator[None]:

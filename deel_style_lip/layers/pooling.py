@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import keras
 from keras import ops
 
-from deel_style_lip import arguments, backend, fused
+from deel_style_lip import arguments, backend, fused, tracing
 from deel_style_lip.backend import Shape, Tensor
 from deel_style_lip.contract import Gain, rounded_up, scaled, serializable
 from deel_style_lip.layers.channelwise import ChannelsLayer
@@ -66,7 +66,8 @@ class _Windows(Pooling):
         return {name: getattr(self, name) for name in names}
 
     def _mean(self, x: Tensor) -> Tensor:
-        if self.rank == 3 and backend.dtype_of(x) == "float64":  # TensorFlow has no such op
+        # LiteRT has no such op, and TensorFlow has none in float64.
+        if self.rank == 3 and (backend.dtype_of(x) == "float64" or not tracing.is_private()):
             return self._by_axis(lambda parts: sum(parts[1:], parts[0]) / len(parts), x)
         return ops.average_pool(x, self.pool_size, self.strides, self.padding, "channels_last")
 

@@ -1,6 +1,6 @@
 """An audit of a classifier on data: one self-contained page, with JSON beside it."""
 
-from deel_style_lip.report.audit import audit
+from deel_style_lip.report.auditing import audit
 from deel_style_lip.report.document import Report
 
 __all__ = ["Report", "audit"]

@@ -65,8 +65,6 @@ def destinations(path: str | os.PathLike[str], overwrite: bool) -> tuple[Path, P
     if page_path.suffix.lower() not in (".html", ".htm"):
         raise ValueError(f"{page_path}: the name of a report must end in .html.")
     paths = page_path, page_path.with_suffix(".json")
-    for taken in filter(Path.exists, paths):
-        if taken.is_dir() or not overwrite:
-            advice = "" if taken.is_dir() else ", or ask to overwrite it"
-            raise FileExistsError(f"{taken} already exists. Choose another path{advice}.")
+    for file in paths:
+        files.check_free(file, overwrite)
     return paths
