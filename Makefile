@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/installed
 
-.PHONY: demo cuda test test-slow lint clean
+.PHONY: demo cuda test test-slow test-oldest lint docs pictures clean
 
 demo: $(READY)
 	$(BIN)/deel-style-lip train --out demo --overwrite
@@ -21,6 +21,17 @@ test-slow: $(READY)
 	$(BIN)/pytest -n 2 -m slow
 	$(BIN)/pytest -n 2 -k test_random_ --ignore tests/test_platforms.py --cases 2000
 
+test-oldest: $(READY)
+	.ci/oldest
+
+docs: $(READY)
+	$(BIN)/python docs/site/gather.py
+	PATH="$(CURDIR)/$(BIN):$$PATH" zensical build --clean --strict
+
+pictures: $(READY)
+	cd tutorials/pictures && for file in ../*.py; do ../../$(BIN)/python $$file || exit; done
+	rm tutorials/pictures/audit.html tutorials/pictures/audit.json
+
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -32,4 +43,4 @@ $(READY): pyproject.toml setup.py $(wildcard kernels/*)
 	touch $@
 
 clean:
-	rm -rf .venv .peers build demo *.egg-info deel_style_lip/*.so
+	rm -rf .venv .peers build demo site *.egg-info deel_style_lip/*.so

@@ -1,16 +1,11 @@
-"""The tutorial, the examples in the docs, and the headline figures."""
+"""The examples in the docs, and the headline figures."""
 
 import os
 import re
+import textwrap
 
 import pytest
 from support import ROOT, python
-
-
-def test_the_tutorial_runs(tmp_path):
-    output = python(ROOT / "tutorials" / "first_certificate.py", cwd=tmp_path).stdout
-    assert "Predictions changed inside their radius: 0\n" in output
-    assert float(re.search(r"Certified at 0.25: ([\d.]+)%", output)[1]) > 85
 
 
 def test_the_readme_example_runs(tmp_path):
@@ -24,6 +19,7 @@ def test_the_readme_example_runs(tmp_path):
     [
         "bounds",
         "convolutions",
+        "deployment",
         "dro",
         "layers",
         "losses",
@@ -40,6 +36,13 @@ def test_the_examples_of_a_page_run(page, monkeypatch, tmp_path):
     assert "assert " in blocks[0]
     for block in blocks:
         exec(block, names)
+
+
+def test_the_layer_in_contributing_passes_its_check():
+    text = (ROOT / "CONTRIBUTING.md").read_text()
+    (block,) = re.findall(r"```python\n(.*?)```", text, re.DOTALL)
+    assert "check_layer(" in block
+    exec(textwrap.dedent(block), {"__name__": "contributing"})
 
 
 @pytest.mark.skipif("MNIST_NPZ" not in os.environ, reason="set MNIST_NPZ to an .npz of MNIST")

@@ -3,8 +3,9 @@
 #
 # Train a Lipschitz classifier on scikit-learn's bundled 8×8 digits (by E. Alpaydin and
 # C. Kaynak), prove a radius for each prediction, attack it, and serve it. It needs no network.
-#
-# Run this file with `python`, or make a notebook of it with `jupytext --to ipynb`.
+
+# %% tags=["parameters"]
+EPOCHS = 40
 
 # %%
 import tempfile
@@ -56,7 +57,7 @@ callbacks = [
         "certified_accuracy", mode="max", patience=8, restore_best_weights=True
     ),
 ]
-model.fit(x, y, batch_size=64, epochs=40, callbacks=callbacks, verbose=2)
+history = model.fit(x, y, batch_size=64, epochs=EPOCHS, callbacks=callbacks, verbose=2)
 
 # %% [markdown]
 # ## Certify
@@ -68,7 +69,7 @@ print(lip.lipschitz_bound(model))
 certificate = lip.certify(model, x_test, y_test)
 print(f"Accuracy: {certificate.accuracy:.1%}")
 print(f"Certified at 0.25: {certificate.certified_accuracy(0.25):.1%}")
-figure = certificate.plot()
+certificate.plot().savefig("first_certificate.png")
 
 # %% [markdown]
 # ## Attack
