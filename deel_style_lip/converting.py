@@ -21,6 +21,7 @@ from deel_style_lip.radii import RadiusFunction
 
 if backend.TENSORFLOW:
     import tensorflow as tf
+    from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
 _OPSET = 18
 _SAMPLES, _FREE_SIZE = 8, 64
@@ -110,7 +111,12 @@ def _to_litert(function: RadiusFunction) -> tuple[bytes, _Runner]:
 def _to_onnx(function: RadiusFunction) -> tuple[bytes, _Runner]:
     tf2onnx, runtime = (_from_extra("onnx", module) for module in ("tf2onnx", "onnxruntime"))
     signature = [tf.TensorSpec(function.input_shape, function.dtype, "inputs")]
-    traced = backend.graph_function(lambda inputs: function(inputs))
+    # tf2onnx would take a constant tensor that the model holds for a further input.
+    concrete: Any = backend.compiled(function, function.input_shape, function.dtype)
+    frozen, outputs = convert_variables_to_constants_v2(concrete), concrete.structured_outputs
+    traced = backend.graph_function(
+        lambda inputs: tf.nest.pack_sequence_as(outputs, frozen(inputs))
+    )
     content = tf2onnx.convert.from_function(traced, signature, opset=_OPSET)[0].SerializeToString()
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]

@@ -81,10 +81,13 @@ def _frozen(call: Call) -> Callable[..., Any]:
         mean, variance = (
             np.asarray(x, np.float64).reshape(kept) for x in (operation.mean, operation.variance)
         )
-        return _built(
+        copy = _built(
             keras.layers.Normalization(operation.axis, mean, variance, operation.invert, **common),
             call,
         )
+        # As tensors, Keras's own ONNX export would take them for further inputs.
+        copy.mean, copy.variance = np.asarray(copy.mean), np.asarray(copy.variance)
+        return copy
     if operation.dtype_policy.quantization_mode:
         del common["dtype"]
     config = {**operation.get_config(), **common, **({"activation": None} if call.bare else {})}

@@ -36,6 +36,8 @@ def rarely_run(method: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Tensor
 
     @functools.lru_cache(64)
     def traced(owner: Any, spec: Any, with_native: bool, tf32: bool) -> Callable[[Tensor], Tensor]:
+        del tf32  # it only keys the cache: the method asks for itself
+
         def body(x: Tensor) -> Tensor:
             with native.stock_graph(not with_native):
                 return method(owner, x)

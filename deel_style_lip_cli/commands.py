@@ -45,7 +45,7 @@ def train(
     )
     x, y = encoding.inputs(fitted), encoding.labels(fitted)
     test_encoding = Encoding.for_model(encoding, len(encoding.classes), source, test, divide_by)
-    x_test, y_test = test_encoding.inputs(test), test_encoding.labels(test)
+    x_test, y_test = test_encoding.inputs(test, x.shape), test_encoding.labels(test)
     if x_test.shape[1:] != x.shape[1:]:
         raise ValueError(
             f"{data}: training samples are {x.shape[1:]}, test ones {x_test.shape[1:]}."
@@ -162,6 +162,8 @@ def certify(
 
 
 def export(model: Path, out: Path, overwrite: bool) -> None:
+    if out.suffix.lower() in (".keras", ".h5"):
+        raise ValueError(f"{out}: an export is a SavedModel's folder, or a .tflite or .onnx file.")
     loaded, metadata = _load_model(model)
     _EXPORTS.get(out.suffix.lower(), lip.export_saved_model)(loaded, out, overwrite=overwrite)
     print(_units(metadata))

@@ -52,6 +52,9 @@ def test_train_with_no_arguments_then_certify_export_and_serve(command, tmp_path
     assert "Lipschitz bound" in command("info", model)
     assert "--overwrite" in command("train", status=1)
     command("export", model, "--out", "served/1")
+    for name, start in [("m.onnx", b"tf2onnx"), ("m.tflite", b"TFL3")]:
+        command("export", model, "--out", name)
+        assert start in Path(name).read_bytes()[:20]
     test = datasets.load("digits").test
     for folder in ("served/1", "lipschitz-model/saved_model"):
         served = tf.saved_model.load(folder)
@@ -118,6 +121,7 @@ def test_someone_elses_model(command, rng):
         ("info cut.keras", 1, "damaged"),
         ("info code.keras", 1, "cannot load"),
         ("export good.keras --out .", 1, "not a SavedModel"),
+        ("export good.keras --out plain.keras", 1, "or a .tflite"),
         ("certify good.keras --data digits --divide-by 16", 1, "labels"),
     ],
 )

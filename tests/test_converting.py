@@ -73,8 +73,28 @@ def test_one_output_and_free_sizes(served, rng):
         assert_serves(run, model, normal(rng, 4, size, size, 1))
 
 
+@pytest.mark.parametrize("family", [lip.models.mlp, lip.models.convnet])
+def test_the_networks_of_the_recipes(family, served, rng):
+    x = 1 + normal(rng, 9, 16, 16)
+    model = family((16, 16), 3, width=8, data=x)
+    assert_serves(served(model, samples=x), model, x)
+
+
+def test_an_ordinary_model(served, rng):
+    stock, inputs = keras.layers, keras.Input((6, 6, 2))
+    x = stock.Conv2D(4, 3, padding="same", activation="silu")(stock.Rescaling(0.5, -1)(inputs))
+    x = x * keras.ops.convert_to_tensor(normal(rng, 6, 6, 4))
+    x = x + stock.BatchNormalization()(stock.DepthwiseConv2D(3, padding="same")(x))
+    x = stock.GlobalAveragePooling2D()(stock.MaxPooling2D()(stock.Dropout(0.5)(x)))
+    logits = keras.Model(inputs, stock.Dense(3)(x))
+    model = keras.Sequential([logits, stock.Softmax()])
+    assert_serves(served(model), logits, normal(rng, 5, 6, 6, 2))
+
+
 def test_keras_own_export(kind, rng, tmp_path):
-    model, x = scramble(cnn(), rng), normal(rng, 3, 8, 8, 2)
+    x = normal(rng, 3, 8, 8, 2)
+    centring = keras.layers.Normalization(mean=[1, 2], variance=[3, 4])
+    model = lip.Sequential([keras.Input((8, 8, 2)), centring, scramble(cnn(), rng)])
     path = tmp_path / {"litert": "m.tflite", "onnx": "m.onnx"}[kind]
     model.export(path, kind, verbose=False)
     if kind == "onnx":

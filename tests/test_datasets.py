@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from PIL import Image
@@ -36,6 +38,25 @@ def test_an_npz_as_people_save_it(pixels, tmp_path):
         x, labels, _ = read(npz(tmp_path, **arrays))
         np.testing.assert_allclose(x.reshape(pixels.shape), pixels / 255, rtol=1e-6)
         np.testing.assert_array_equal(labels, y)
+
+
+def test_grey_images_suit_a_model_however_they_hold_their_channel(pixels):
+    def read_for(shape, x):
+        return Encoding(("a", "b"), 1, "numbers").inputs(datasets.Split(x, None), shape)
+
+    last, first = pixels[..., None], pixels[:, None]
+    colour = last.repeat(3, axis=-1)
+    pairs = [*itertools.product([pixels, last, colour], repeat=2), (first, last), (pixels, first)]
+    for given, wanted in pairs:
+        np.testing.assert_array_equal(read_for(wanted.shape, given), wanted)
+    colour[3, 0, 0, 1] += 1
+    with pytest.raises(ValueError, match="1 of these 12 are in colour"):
+        read_for(last.shape, colour)
+
+
+def test_arrays_that_are_not_read_are_named(pixels, tmp_path):
+    data = datasets.load(str(npz(tmp_path, x=pixels, y=np.arange(12), x_test=pixels)))
+    assert data.notes == ("Skipped the arrays x_test.",)
 
 
 def test_values_that_may_be_pixels_are_not_guessed(pixels, tmp_path):
@@ -122,7 +143,24 @@ def test_a_folder_as_people_keep_it(pixels, tmp_path):
     save(Image.new("RGB", (20, 9), "red"), tmp_path / "car" / "large.jpg")
     data = datasets.load(str(tmp_path))
     assert data.train.x.shape == (13, 5, 6, 3)
-    assert data.notes == ("Resized 1 of 13 images to 5x6.",)
+    skipped, resized = data.notes
+    assert resized == "Resized 1 of 13 images to 5x6."
+    assert skipped.startswith("Skipped 2 file(s)") and "Thumbs.db" in skipped
+
+
+def test_files_that_are_not_read_are_named(tmp_path):
+    (tmp_path / "cat").mkdir()
+    (tmp_path / "cat" / "1.HEIC").write_text("a phone's photo")
+    with pytest.raises(ValueError, match="no images.*1.HEIC"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize("spellings", [("\u00e9", "e\u0301"), ("e\u0301", "\u00e9")])
+def test_an_accent_in_either_spelling(spellings, tmp_path):
+    for name in ["train/a", f"train/{spellings[0]}", f"test/{spellings[1]}"]:
+        save(Image.new("L", (2, 2)), tmp_path / name / "1.png")
+    *_, encoding = read(tmp_path)
+    assert encoding.labels(datasets.load(str(tmp_path)).test).tolist() == [1]
 
 
 def test_a_test_folder_that_lacks_a_class(tmp_path):

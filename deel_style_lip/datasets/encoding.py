@@ -1,6 +1,7 @@
 """How stored values and class names become a model's inputs and class numbers."""
 
 import dataclasses
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,21 +79,20 @@ class Encoding:
 
     def inputs(self, split: Split, shape: Shape | None = None) -> np.ndarray:
         """Scaled float32 inputs, with the channels of a model of this input `shape`."""
-        x = split.x
-        if shape and len(shape) == 2 and x.ndim > 2 and x[0].size == shape[1]:
-            x = x.reshape(len(x), -1)
-        elif shape and x.shape[1:] == (*shape[1:-1], 1) and len(shape) == 4 and shape[-1] == 3:
-            x = x.repeat(3, axis=-1)  # grey images, for a model of colour ones
+        x = _shaped(split.x, shape) if shape else split.x
         return np.divide(x, self.divisor, dtype=np.float32, casting="unsafe")
 
     def labels(self, split: Split) -> np.ndarray:
         names, inverse = np.unique(split.names, return_inverse=True)
-        numbers = {name: number for number, name in enumerate(self.classes)}
-        if unknown := [name for name in names.tolist() if name not in numbers]:
+        # macOS spells an accent in a folder's name apart from its letter.
+        numbers = {unicodedata.normalize("NFC", name): i for i, name in enumerate(self.classes)}
+        numbers |= {name: i for i, name in enumerate(self.classes)}
+        found = [n if n in numbers else unicodedata.normalize("NFC", n) for n in names.tolist()]
+        if unknown := [name for name in found if name not in numbers]:
             raise ValueError(
                 f"The model does not know the labels {unknown[:5]}. {self.class_order}"
             )
-        return np.array([numbers[name] for name in names])[inverse]
+        return np.array([numbers[name] for name in found])[inverse]
 
     @property
     def class_order(self) -> str:
@@ -109,6 +109,28 @@ class Encoding:
         if self.stored_as == f"pixels up to {self.divisor:g}":
             values = f"pixels in [0, 1] ({values})"
         return f"The model takes {values}. Radii are L2 distances in those units."
+
+
+def _shaped(x: np.ndarray, shape: Shape) -> np.ndarray:
+    """Flattens the samples, or changes how grey images hold their one channel, to suit a model."""
+    found, wanted = x.shape[1:], tuple(shape[1:])
+    if len(wanted) == 1 and x.ndim > 2 and x[0].size == wanted[0]:
+        return x.reshape(len(x), -1)
+    if len(found) < 2 or found == wanted:
+        return x
+    sizes = found[:2]
+    if found[2:] == (3,) and wanted in (sizes, (*sizes, 1)):
+        if (coloured := (x != x[..., :1]).any(axis=(1, 2, 3))).any():
+            raise ValueError(
+                f"The model takes grey images, but {coloured.sum()} of these {len(x)} are in "
+                "colour. Convert them as its training data was."
+            )
+        return x[..., 0].reshape(-1, *wanted)
+    if found[2:] in ((), (1,)) and wanted == (*sizes, 3):
+        return x.reshape(-1, *sizes, 1).repeat(3, axis=-1)
+    if [n for n in found if n != 1] == [n for n in wanted if n != 1]:
+        return x.reshape(-1, *wanted)
+    return x
 
 
 def _stored_as(data: Dataset, split: Split) -> str:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from deel_style_lip.datasets.split import Dataset, Split, check_size
 
-_EXTENSIONS = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_EXTENSIONS = re.compile(r"\.(avif|bmp|gif|jfif|jpe?g|jpe|p[bgnp]m|png|tiff?|webp)", re.IGNORECASE)
 _SPLIT_FOLDERS = {"train": ("train", "training"), "test": ("test", "testing", "val", "validation")}
 
 Size = tuple[int, int]  # height, width
@@ -28,12 +29,16 @@ def read_folder(root: Path, size: Size | None, test_only: bool) -> Dataset:
         split: found
         for split, folder in folders.items()
         if folder and not any(map(_is_image, _visible(folder))) and (found := _list(folder))
-    } or {"train": _list(root)}
+    }
+    if not listed:
+        folders, listed = {"train": root}, {"train": _list(root)}
     if test_only and "test" in listed:
         listed.pop("train", None)
     paths = [path for found in listed.values() for path, _ in found]
+    notes = _skipped([folders[split] or root for split in listed], set(paths))
     if not paths:
-        raise ValueError(f"{root}: found no images. Put them in one folder per class.")
+        advice = f"{root}: found no images. Put them in one folder per class."
+        raise ValueError(" ".join([advice, *notes]))
 
     sizes = collections.Counter(map(_size, paths))
     size = size or sizes.most_common(1)[0][0]
@@ -44,8 +49,8 @@ def read_folder(root: Path, size: Size | None, test_only: bool) -> Dataset:
     if all((x == x[..., :1]).all() for x in arrays.values()):
         arrays = {split: x[..., :1].copy() for split, x in arrays.items()}
     splits = {s: Split(x, np.array([name for _, name in listed[s]])) for s, x in arrays.items()}
-    changed = len(paths) - sizes[size]
-    notes = (f"Resized {changed} of {len(paths)} images to {size[0]}x{size[1]}.",) * bool(changed)
+    if changed := len(paths) - sizes[size]:
+        notes += (f"Resized {changed} of {len(paths)} images to {size[0]}x{size[1]}.",)
     return Dataset(splits.get("train"), splits.get("test"), 255.0, notes=notes)
 
 
@@ -68,9 +73,26 @@ def _list(folder: Path) -> list[tuple[Path, str]]:
         (path, child.name)
         for child in _visible(folder)
         if child.is_dir()
-        for path in sorted(child.rglob("*"))
-        if _is_image(path) and not any(map(_is_hidden, path.relative_to(child).parts))
+        for path in _below(child)
+        if _is_image(path)
     ]
+
+
+def _skipped(folders: list[Path], read: set[Path]) -> tuple[str, ...]:
+    """A note on the other files, since one may be a sample in a format that is not read."""
+    others = [p for folder in folders for p in _below(folder) if p not in read and p.is_file()]
+    if not others:
+        return ()
+    examples = {path.suffix.lower(): str(path) for path in reversed(others)}
+    return (
+        f"Skipped {len(others)} file(s) of other formats, or outside a class's folder, such as "
+        f"{', '.join(sorted(examples.values())[:3])}.",
+    )
+
+
+def _below(folder: Path) -> list[Path]:
+    paths = sorted(folder.rglob("*"))
+    return [path for path in paths if not any(map(_is_hidden, path.relative_to(folder).parts))]
 
 
 def _visible(folder: Path) -> list[Path]:
@@ -82,7 +104,7 @@ def _is_hidden(name: str) -> bool:
 
 
 def _is_image(path: Path) -> bool:
-    return path.suffix.lower() in _EXTENSIONS and path.is_file()
+    return bool(_EXTENSIONS.fullmatch(path.suffix)) and path.is_file()
 
 
 @contextlib.contextmanager

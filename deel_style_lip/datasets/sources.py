@@ -64,13 +64,16 @@ def _read_npz(path: Path, test_only: bool) -> Dataset:
                 f"{path}: expected the arrays x and y, or x_train and y_train, but found "
                 f"{', '.join(archive.files) or 'none'}."
             )
+        read = {key for pair in found.values() for key in pair}
+        others = ", ".join(key for key in archive.files if key not in read)
         if test_only and "test" in found:
             found.pop("train", None)
         splits = {
             split: split_of(_array(archive, x, path), _array(archive, y, path), f"{path} ({x})")
             for split, (x, y) in found.items()
         }
-    return Dataset(splits.get("train"), splits.get("test"))
+    notes = (f"Skipped the arrays {others}.",) if others else ()
+    return Dataset(splits.get("train"), splits.get("test"), notes=notes)
 
 
 def _array(archive: Any, key: str, path: Path) -> np.ndarray:

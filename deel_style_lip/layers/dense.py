@@ -16,7 +16,7 @@ class SpectralDense(SpectralLayer):
         units: the size of the output's last axis.
         activation: a name, a function or a layer. Its constant multiplies the layer's.
         use_bias: whether to add a bias.
-        **kwargs: `k_coef_lip`, the keywords of `SpectralLayer`, such as `eps_bjorck=None` for
+        **kwargs: `k_coef_lip`, the keywords of `SpectralOptions`, such as `eps_bjorck=None` for
             spectral normalisation alone, and the initializers, regularizers and constraints of
             `keras.layers.Dense`.
 
