@@ -15,7 +15,7 @@ from matplotlib import figure
 import deel_style_lip as lip
 
 RADII = np.linspace(0, 5, 101)
-EPOCHS = {"table3": 6, "table4": 2}
+EPOCHS = {"table3": 30, "table4": 8}
 
 
 def main() -> None:
