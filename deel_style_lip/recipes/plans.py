@@ -26,6 +26,7 @@ class Plan:
         learning_rate: Adam's. For the first two it is the peak of a warm-up and a cosine decay.
         aim, temperature: the `epsilon` and `temperature` of `RadiusLoss`, over the radius.
         shifted: the share of the images that each epoch moves by one pixel.
+        filters: the channels of a convnet's first stage.
     """
 
     network: str
@@ -37,6 +38,7 @@ class Plan:
     aim: float = 1.0
     temperature: float = 0.25
     shifted: float = 0.0
+    filters: int = 16
 
 
 def default_epsilon(x: np.ndarray) -> float:
@@ -59,7 +61,7 @@ def plan(x: np.ndarray, epsilon: float, recipe: str = "quick") -> Plan:
     aim, temperature = (
         float(np.interp(relative, [0.04, 0.2], ends)) for ends in ([1.6, 1.0], [0.5, 0.15])
     )
-    *sizes, _ = families.as_map(x.shape[1:])[0]
+    *sizes, channels = families.as_map(x.shape[1:])[0]
     image = len(sizes) == 2 and min(sizes) >= _SMALLEST_SHIFTED
     signal = x.ndim > 2 and len(sizes) in (1, 3) and math.prod(sizes) >= _SHORTEST_SIGNAL
 
@@ -69,12 +71,19 @@ def plan(x: np.ndarray, epsilon: float, recipe: str = "quick") -> Plan:
     quick = Plan("mlp", epochs(4500, 200), 0.01, aim=aim, temperature=temperature)
     if recipe == "quick":
         return quick
-    best = dataclasses.replace(quick, shifted=0.3 if image else 0.0)
     if (image or signal) and relative < _SMALL_RADIUS:
         return dataclasses.replace(
-            best, network="convnet", depth=2, epochs=epochs(18000, 400), learning_rate=0.006
+            quick,
+            network="convnet",
+            filters=8 if image and channels == 1 else 16,
+            epochs=epochs(72_000, 400),
+            learning_rate=0.004,
+            aim=1.1 * aim,
+            shifted=0.5 if image else 0.0,
         )
-    return dataclasses.replace(best, depth=4, epochs=epochs(45000, 600))
+    return dataclasses.replace(
+        quick, depth=4, epochs=epochs(130_000, 600), shifted=0.3 if image else 0.0
+    )
 
 
 def _of_the_paper(shape: tuple[int, ...]) -> Plan:

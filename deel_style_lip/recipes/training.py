@@ -1,6 +1,7 @@
 """Carries out a plan: holds data out, builds the network, and trains it so that it can resume."""
 
 import dataclasses
+import functools
 import math
 import os
 from collections.abc import Callable
@@ -156,7 +157,11 @@ def _built(
             metadata=metadata,
         )
         return model, model
-    family = getattr(models, arguments.one_of("network", plan.network, ("mlp", "convnet")))
+    builders = {
+        "mlp": models.mlp,
+        "convnet": functools.partial(models.convnet, filters=plan.filters),
+    }
+    family: Any = builders[arguments.one_of("network", plan.network, list(builders))]
     model = family(shape, classes, width=plan.width, depth=plan.depth, data=x, metadata=metadata)
     # The loss sees the units inside the model, so that nothing depends on those of the data.
     stack = [keras.Input(shape), *_shifts(shape, plan.shifted), model]
