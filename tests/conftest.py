@@ -9,13 +9,19 @@ def rng():
     return np.random.default_rng(0)
 
 
+@pytest.fixture
+def native_op():
+    if not lip.native_status().active:
+        pytest.skip("the native op is not in use")
+
+
 @pytest.fixture(params=["native", "portable"])
 def path(request, monkeypatch):
     """Runs a test with the native op, and with its twin."""
     if request.param == "portable":
         monkeypatch.setenv("DEEL_STYLE_LIP_NATIVE", "off")
-    elif not lip.native_status().active:
-        pytest.skip("the native op is not in use")
+    else:
+        request.getfixturevalue("native_op")
     return request.param
 
 

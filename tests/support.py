@@ -19,7 +19,7 @@ ON_JAX = {
     "DEEL_STYLE_LIP_NATIVE": "auto",
     "PYTHONPATH": str(ROOT / "tests"),
 }
-needs_op = pytest.mark.skipif(not lip.native_status().active, reason="the native op is not in use")
+needs_op = pytest.mark.usefixtures("native_op")  # loading it here would start TensorFlow
 
 
 def normal(rng, *shape):

@@ -77,6 +77,19 @@ def test_free_image_sizes_are_served(rng, tmp_path):
         np.testing.assert_allclose(tf.nn.softmax(signature(x)["logits"]), model(x), atol=1e-6)
 
 
+def test_a_grouped_convolution_is_served_without_xla(rng, tmp_path):
+    grouped = lip.layers.SpectralConv1D(4, 3, groups=2)
+    model = scramble(
+        lip.Sequential([keras.Input((5, 4), dtype="float64"), grouped, layers.Flatten()]), rng
+    )
+    x = rng.normal(size=(3, 5, 4))
+    lip.export_saved_model(model, tmp_path)
+    np.testing.assert_allclose(
+        tf.saved_model.load(tmp_path).serve(x)["logits"], model(x), atol=1e-5
+    )
+    assert b"_XlaMustCompile\x12\x02(\x01" not in (tmp_path / "saved_model.pb").read_bytes()
+
+
 def test_earlier_output_is_never_lost_unasked(tmp_path, monkeypatch):
     folder = tmp_path / "1"
     lip.export_saved_model(mlp(), folder)

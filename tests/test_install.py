@@ -4,7 +4,7 @@ import shutil
 import tarfile
 
 import pytest
-from support import ROOT, needs_op, python
+from support import ROOT, python
 
 JOB = """
 import deel_style_lip as lip
@@ -18,8 +18,10 @@ print(lip.__file__, lip.native_status().active)
 """
 
 
-@pytest.mark.parametrize("compiler", [pytest.param(True, marks=needs_op), False])
-def test_the_wheel_runs_the_main_job_outside_the_checkout(compiler, tmp_path):
+@pytest.mark.parametrize("compiler", [True, False])
+def test_the_wheel_runs_the_main_job_outside_the_checkout(compiler, request, tmp_path):
+    if compiler:
+        request.getfixturevalue("native_op")
     ignored = shutil.ignore_patterns(".*", "build", "demo", "site", "*.so", "*.egg-info")
     source, site = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored), tmp_path / "site"
     environment = {} if compiler else {"CC": "/absent/cc", "CXX": "/absent/c++"}

@@ -193,9 +193,13 @@ class KernelLayer(LipschitzLayer):
             return stock
         # Keras runs a grouped layer through XLA, which servers and converters may lack.
         taps, bias = np.array(kernel), 0 if self.bias is None else np.array(core.bias)
-        return lambda x: (
-            stock(x) if keras.backend.is_keras_tensor(x) else operator.apply(x, taps) + bias
-        )
+
+        def by_group(x: Tensor) -> Tensor:
+            if keras.backend.is_keras_tensor(x):
+                return stock(x)
+            return operator.apply(ops.cast(x, core.compute_dtype), taps) + bias
+
+        return by_group
 
     @contextlib.contextmanager
     def _named(self) -> Iterator[None]:
