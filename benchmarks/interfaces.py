@@ -11,7 +11,9 @@ from typing import Any
 
 import keras
 import numpy as np
+import onnxruntime
 import tensorflow as tf
+from ai_edge_litert.interpreter import Interpreter
 from networks import layers_of
 
 import deel_style_lip as lip
@@ -52,12 +54,29 @@ def inference(network: str) -> None:
             lip.export_saved_model, model, f"{folder}/a", overwrite=True, repeats=1
         )
         print(f"  export_saved_model: {export:.0f} ms")
+        runtimes = other_runtimes(model, folder)
         relu.export(f"{folder}/b", verbose=False)
         served = [tf.saved_model.load(f"{folder}/{name}") for name in "ab"]
     for size in (1, 256):
         batch = tf.constant(x[:size])
         ours, theirs = (milliseconds(m.serve, batch, repeats=200) for m in served)
         compare(f"SavedModel with radii, batch {size}", ours, "a ReLU network", theirs)
+        for name, run in runtimes.items():
+            other = milliseconds(run, x[:size], repeats=200)
+            compare(f"{name} with radii, batch {size}", other, "that SavedModel", ours)
+
+
+def other_runtimes(model: keras.Model, folder: str) -> dict[str, Callable[[np.ndarray], Any]]:
+    for export in (lip.export_litert, lip.export_onnx):
+        path = f"{folder}/{export.__name__}"
+        taken = milliseconds(export, model, path, overwrite=True, repeats=1)
+        print(f"  {export.__name__}: {taken:.0f} ms")
+    signature = Interpreter(f"{folder}/export_litert", num_threads=2).get_signature_runner()
+    session = onnxruntime.InferenceSession(f"{folder}/export_onnx")
+    return {
+        "LiteRT": lambda x: signature(inputs=x),
+        "ONNX": lambda x: session.run(None, {"inputs": x}),
+    }
 
 
 def stock_loop(matrices: list[tf.Tensor]) -> list[tf.Tensor]:
