@@ -19,7 +19,7 @@ test: $(READY)
 
 test-slow: $(READY)
 	$(BIN)/pytest -n 2 -m slow
-	$(BIN)/pytest -n 2 -k test_random_ --ignore tests/test_platforms.py --cases 2000
+	$(BIN)/pytest -n 2 -k test_random_ --ignore tests/backend/test_platforms.py --cases 2000
 
 test-oldest: $(READY)
 	.ci/oldest

@@ -23,23 +23,28 @@ from deel_style_lip import (
     testing,
     transport,
 )
-from deel_style_lip.bounds import LipschitzBound, UnboundedError, lipschitz_bound, register_rule
-from deel_style_lip.certification import Certificate, certify
-from deel_style_lip.containers import Model, Sequential
-from deel_style_lip.contract import Gain, LipschitzLayer
-from deel_style_lip.converting import export_litert, export_onnx
-from deel_style_lip.estimates import (
+from deel_style_lip.backend.native import NativeStatus, native_status
+from deel_style_lip.certificates.bounds import (
+    LipschitzBound,
+    UnboundedError,
+    lipschitz_bound,
+    register_rule,
+)
+from deel_style_lip.certificates.certification import Certificate, certify
+from deel_style_lip.certificates.estimates import (
     LipschitzEstimate,
     estimate_convolution_factor,
     estimate_lipschitz,
 )
-from deel_style_lip.export import vanilla_export
-from deel_style_lip.loading import load_model
-from deel_style_lip.native import NativeStatus, native_status
+from deel_style_lip.certificates.singular_values import SingularValues, singular_values
+from deel_style_lip.core.layer import Gain, LipschitzLayer
+from deel_style_lip.export.converters import export_litert, export_onnx
+from deel_style_lip.export.saved_model import export_saved_model
+from deel_style_lip.program.stock_model import vanilla_export
 from deel_style_lip.report import Report, audit
-from deel_style_lip.resuming import resumable_fit
-from deel_style_lip.serving import export_saved_model
-from deel_style_lip.spectra import SingularValues, singular_values
+from deel_style_lip.training.containers import Model, Sequential
+from deel_style_lip.training.resuming import resumable_fit
+from deel_style_lip.user_io.loading import load_model
 
 __version__ = importlib.metadata.version("deel_style_lip")
 

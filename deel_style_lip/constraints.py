@@ -14,10 +14,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from deel_style_lip import arguments, backend, operators, parametrizations, stock_kernels
+from deel_style_lip import backend
 from deel_style_lip.backend import Tensor
-from deel_style_lip.contract import serializable
-from deel_style_lip.stock_kernels import Strides
+from deel_style_lip.core import operators, parametrizations, stock_kernels
+from deel_style_lip.core.layer import serializable
+from deel_style_lip.core.stock_kernels import Strides
+from deel_style_lip.user_io import arguments
 
 
 class BoundingConstraint(keras.constraints.Constraint, metaclass=abc.ABCMeta):

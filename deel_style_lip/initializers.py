@@ -6,7 +6,7 @@ import keras
 
 from deel_style_lip import constraints
 from deel_style_lip.backend import Tensor
-from deel_style_lip.contract import serializable
+from deel_style_lip.core.layer import serializable
 
 
 @serializable

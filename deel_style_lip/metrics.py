@@ -11,9 +11,11 @@ from typing import Any, ClassVar
 import keras
 from keras import ops
 
-from deel_style_lip import arguments, labels, scores
 from deel_style_lip.backend import Tensor
-from deel_style_lip.contract import PACKAGE, serializable
+from deel_style_lip.core.layer import PACKAGE, serializable
+from deel_style_lip.data import labels
+from deel_style_lip.linalg import scores
+from deel_style_lip.user_io import arguments
 
 __all__ = [
     "KR",

@@ -6,10 +6,12 @@ from typing import Any
 import keras
 from keras import ops
 
-from deel_style_lip import arguments, backend, operators, stock_kernels
+from deel_style_lip import backend
 from deel_style_lip.backend import Tensor
-from deel_style_lip.contract import serializable
+from deel_style_lip.core import operators, stock_kernels
+from deel_style_lip.core.layer import serializable
 from deel_style_lip.linalg import correlation, norms
+from deel_style_lip.user_io import arguments
 
 
 @serializable

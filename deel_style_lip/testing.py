@@ -15,7 +15,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments, backend, bounds, export
+from deel_style_lip import backend
+from deel_style_lip.certificates import bounds
+from deel_style_lip.program import stock_model
+from deel_style_lip.user_io import arguments
 
 SLACK = 1 + 1e-5  # for float32
 _MOST_ENTRIES = 2048  # of one input or output, since the Jacobian is formed whole
@@ -136,7 +139,7 @@ class _Subject:
         for name, outputs in {
             "`predict` under XLA": self.model.predict_on_batch(x),
             "The reloaded model": reloaded(x, training=False),
-            "`vanilla_export`": export.vanilla_export(self.model)(x, training=False),
+            "`vanilla_export`": stock_model.vanilla_export(self.model)(x, training=False),
         }.items():
             _require(_close(_joined(outputs), expected), f"{name} differs from an eager call.")
         unchanged = all(map(np.array_equal, weights, self.model.get_weights()))

@@ -10,10 +10,13 @@ import keras
 import numpy as np
 
 import deel_style_lip as lip
-from deel_style_lip import classifier, datasets, files, graph, recipes, serving
-from deel_style_lip.datasets import Encoding
-from deel_style_lip.figures import downward, percent
+from deel_style_lip import program, recipes
+from deel_style_lip.certificates import classifier
+from deel_style_lip.data import Dataset, Encoding, sources
+from deel_style_lip.export import saved_model
 from deel_style_lip.report import document, requirements
+from deel_style_lip.user_io import files
+from deel_style_lip.user_io.formatting import downward, percent
 
 _TEST_SHARE = 0.2
 _EXPORTS: dict[str, Any] = {".tflite": lip.export_litert, ".onnx": lip.export_onnx}
@@ -34,7 +37,7 @@ def train(
     model_path, served, plot = out / "model.keras", out / "saved_model", out / "certified.png"
     files.check_free(model_path, overwrite)
     files.check_free(plot, overwrite)
-    serving.check_destination(served, overwrite=overwrite)
+    saved_model.check_destination(served, overwrite=overwrite)
 
     source = _load_data(data, image_size=(image_size[0], image_size[1]) if image_size else None)
     if source.train is None:
@@ -109,7 +112,7 @@ def certify(
     if plot:
         files.check_free(plot, overwrite)
     loaded, metadata = _load_model(model)
-    tensor, outputs = classifier.ends(graph.trace(loaded), loaded.name)
+    tensor, outputs = classifier.ends(program.trace(loaded), loaded.name)
     shape = tensor.shape
     size = shape[1:3] if len(shape) in (3, 4) and None not in shape[1:3] else None
     source = _load_data(data, image_size=size, test_only=True)
@@ -211,8 +214,8 @@ def _units(metadata: dict[str, Any]) -> str:
     return saved.units if saved else unknown
 
 
-def _load_data(name: str, **options: Any) -> datasets.Dataset:
-    source = datasets.load(name, **options)
+def _load_data(name: str, **options: Any) -> Dataset:
+    source = sources.load(name, **options)
     for note in source.notes:
         print(note)
     return source

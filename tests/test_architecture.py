@@ -4,17 +4,15 @@ from support import ROOT
 
 # A module imports only from rows above its own.
 ROWS = [
-    {"backend", "arguments", "figures", "files", "loading", "scopes", "summaries"},
-    {"native", "labels", "scores", "pipelines", "replicas"},
-    {"tracing"},
-    {"contract", "linalg", "fused"},
-    {"graph", "operators", "batches", "datasets"},
-    {"parametrizations", "stock_rules", "free_sizes", "export", "estimates", "losses", "metrics"},
-    {"layers", "stock_kernels", "bounds", "resuming", "classifier", "inference"},
-    {"activations", "constraints", "regularizers", "spectra", "radii", "testing"},
-    {"initializers", "targets", "certification", "serving"},
-    {"callbacks", "attacks", "converting"},
-    {"containers"},
+    {"user_io"},
+    {"backend"},
+    {"linalg", "data"},
+    {"core"},
+    {"program"},
+    {"layers", "losses", "constraints", "regularizers", "metrics"},
+    {"certificates", "activations", "initializers"},
+    {"export", "callbacks", "attacks", "testing"},
+    {"training"},
     {"dro", "model", "models", "transport"},
     {"recipes", "report"},
     {"__init__"},
@@ -43,15 +41,6 @@ def test_backends_and_keras_internals_stay_in_their_files():
     def users(prefix):
         return {part for part, name in imports() if f"{name}.".startswith(prefix)}
 
-    assert users("tensorflow.") == {
-        "backend",
-        "converting",
-        "native",
-        "pipelines",
-        "replicas",
-        "serving",
-        "summaries",
-        "tracing",
-    }
-    assert users("jax.") == {"backend", "replicas"}
-    assert users("keras.src.") == {"graph"}
+    assert users("tensorflow.") == {"backend", "data", "export"}
+    assert users("jax.") == {"backend"}
+    assert users("keras.src.") == {"program"}

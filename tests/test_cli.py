@@ -11,7 +11,7 @@ from PIL import Image
 from support import blobs, mlp, python, run
 
 import deel_style_lip as lip
-from deel_style_lip import datasets
+from deel_style_lip import data
 from deel_style_lip_cli.main import main
 
 COMMAND = Path(sys.executable).with_name("deel-style-lip")
@@ -55,7 +55,7 @@ def test_train_with_no_arguments_then_certify_export_and_serve(command, tmp_path
     for name, start in [("m.onnx", b"tf2onnx"), ("m.tflite", b"TFL3")]:
         command("export", model, "--out", name)
         assert start in Path(name).read_bytes()[:20]
-    test = datasets.load("digits").test
+    test = data.load("digits").test
     for folder in ("served/1", "lipschitz-model/saved_model"):
         served = tf.saved_model.load(folder)
         right = served.serve(test.x / 16)["prediction"].numpy().astype(str) == test.names

@@ -8,7 +8,7 @@ import pytest
 from support import ROOT
 
 import deel_style_lip as lip
-from deel_style_lip.datasets import Encoding
+from deel_style_lip.data import Encoding
 
 SAVED = ROOT / "tests" / "saved"
 

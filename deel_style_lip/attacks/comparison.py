@@ -9,11 +9,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from deel_style_lip import arguments, backend, certification, tracing
+from deel_style_lip import backend
 from deel_style_lip.attacks import searches
 from deel_style_lip.attacks.searches import ATTACKS, Bounds
-from deel_style_lip.certification import Certificate
-from deel_style_lip.radii import RadiusFunction
+from deel_style_lip.backend import tracing
+from deel_style_lip.certificates import certification
+from deel_style_lip.certificates.certification import Certificate
+from deel_style_lip.certificates.radii import RadiusFunction
+from deel_style_lip.user_io import arguments
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from deel_style_lip import scores
 from deel_style_lip.backend import Tensor
+from deel_style_lip.linalg import scores
 
 ATTACKS = ("deepfool", "fgm", "pgd", "cw")
 

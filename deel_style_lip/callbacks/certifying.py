@@ -6,9 +6,9 @@ from typing import Any
 
 import keras
 
-from deel_style_lip import arguments
-from deel_style_lip.certification import Certificate, certify
-from deel_style_lip.radii import RadiusFunction
+from deel_style_lip.certificates.certification import Certificate, certify
+from deel_style_lip.certificates.radii import RadiusFunction
+from deel_style_lip.user_io import arguments
 
 
 class CertificationCallback(keras.callbacks.Callback):

@@ -8,8 +8,11 @@ from typing import Any
 
 import keras
 
-from deel_style_lip import arguments, graph, spectra, summaries
+from deel_style_lip import program
+from deel_style_lip.backend import summaries
 from deel_style_lip.callbacks.schedules import steps_taken
+from deel_style_lip.certificates import singular_values
+from deel_style_lip.user_io import arguments
 
 
 class _Periodic(keras.callbacks.Callback, metaclass=abc.ABCMeta):
@@ -44,7 +47,7 @@ class CondenseCallback(_Periodic):
         super().__init__(on_epoch, on_batch)
 
     def _act(self) -> None:
-        graph.condense(self.model)
+        program.condense(self.model)
 
 
 class MonitorCallback(_Periodic):
@@ -77,7 +80,7 @@ class MonitorCallback(_Periodic):
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         if self.model.built:  # refuse a wrong name now, not after an epoch
-            spectra.linear_calls(self.model, self.monitored_layers)
+            singular_values.linear_calls(self.model, self.monitored_layers)
         self._writer = summaries.Writer(Path(self.logdir, "metrics"))
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
@@ -85,9 +88,13 @@ class MonitorCallback(_Periodic):
 
     def _act(self) -> None:
         step = steps_taken(self.model)
-        for name, call in spectra.linear_calls(self.model, self.monitored_layers).items():
+        for name, call in singular_values.linear_calls(self.model, self.monitored_layers).items():
             applied = self.target == "wbar"
-            values = spectra.of_call(call).values if applied else spectra.of_free_kernel(call)
+            values = (
+                singular_values.of_call(call).values
+                if applied
+                else singular_values.of_free_kernel(call)
+            )
             self._writer.write(
                 f"{name}_{self.target}_sigmas", values.max() if self.what == "max" else values, step
             )

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from deel_style_lip import arguments
+from deel_style_lip.user_io import arguments
 
 Moves = tuple[np.ndarray, np.ndarray]  # gains and costs
 

@@ -9,11 +9,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import bounds, classifier, losses, scores
+from deel_style_lip import losses
 from deel_style_lip.backend import Tensor
-from deel_style_lip.contract import Gain
-from deel_style_lip.graph import Call, Graph
-from deel_style_lip.linalg import norms
+from deel_style_lip.certificates import bounds, classifier
+from deel_style_lip.core.layer import Gain
+from deel_style_lip.linalg import norms, scores
+from deel_style_lip.program import Call, Graph
 
 _MOST_SIGNED_OUTPUTS = 12  # up to here, every sign of an absolute error is tried
 _ROUNDED_UP = 1 + 2.0**-48

@@ -8,14 +8,15 @@ from typing import Any
 import keras
 from keras import ops
 
-from deel_style_lip import bounds, classifier, graph, layers, linalg
+from deel_style_lip import layers, linalg, program
 from deel_style_lip.backend import Tensor
-from deel_style_lip.contract import Gain
+from deel_style_lip.certificates import bounds, classifier
+from deel_style_lip.core.layer import Gain
 from deel_style_lip.dro import objectives
-from deel_style_lip.graph import Call, Graph
 from deel_style_lip.layers.kernel import KernelLayer
 from deel_style_lip.linalg import norms
-from deel_style_lip.stock_rules import NoBound, kernels
+from deel_style_lip.program import Call, Graph
+from deel_style_lip.program.rules import NoBound, kernels
 
 FORMS = ("pairwise", "product", "sum")
 _FIRST_ITERATIONS = 30
@@ -108,7 +109,7 @@ class Penalty:
             return Gain(ops.max(gamma * ops.rsqrt(ops.add(layer.moving_variance, layer.epsilon))))
         if call.kind is keras.layers.PReLU:
             return Gain(ops.maximum(ops.max(ops.abs(layer.alpha)), 1.0))
-        if graph.answers_for_itself(layer) and layer.weights:
+        if program.declares_its_gain(layer) and layer.weights:
             count = len(call.inputs)
             return _Largest(layer.target([1.0] * count)[0])
         return self._gains[call]

@@ -8,13 +8,17 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments, backend, batches, bounds, export, graph, inference, labels
+from deel_style_lip import backend, program
 from deel_style_lip.backend import Tensor
-from deel_style_lip.certification import Certificate, certify
-from deel_style_lip.classifier import output_count
+from deel_style_lip.certificates import bounds
+from deel_style_lip.certificates.certification import Certificate, certify
+from deel_style_lip.certificates.classifier import output_count
+from deel_style_lip.data import batches, labels
 from deel_style_lip.dro import objectives
 from deel_style_lip.dro.frontier import Frontier, WorstCase, checked_radii, label_moves
 from deel_style_lip.dro.label_costs import LabelCosts
+from deel_style_lip.program import inference, stock_model
+from deel_style_lip.user_io import arguments
 
 _HIGHEST_ORDER = 8  # up to here, the power of any float32 radius fits in float64
 _NO_LABELS = "A worst case needs labels: pass `y`, or a dataset of (x, y) batches."
@@ -52,7 +56,7 @@ def robust_risk(
     """
     checked_radii(rho)
     objective = objectives.objective_of(loss)
-    traced, outputs = objectives.scored_graph(objective, graph.trace(model), model.name)
+    traced, outputs = objectives.scored_graph(objective, program.trace(model), model.name)
     regression = isinstance(objective, objectives.AbsoluteError)
     costs = LabelCosts(kappa, label_metric, None if regression else max(outputs, 2))
     slope = objectives.proven_slope(objective, traced, bounds.gains_of(traced), outputs)
@@ -87,7 +91,7 @@ def robust_error(
     checked_radii(rho)
     if not 1 <= arguments.positive_number("p", p) <= _HIGHEST_ORDER:
         raise ValueError(f"`p` must be from 1 to {_HIGHEST_ORDER}, but received {p!r}.")
-    costs = LabelCosts(kappa, label_metric, max(output_count(graph.trace(model), model.name), 2))
+    costs = LabelCosts(kappa, label_metric, max(output_count(program.trace(model), model.name), 2))
     return error_frontier(certify(model, x, y, batch_size=batch_size), costs, p).at(rho)
 
 
@@ -120,10 +124,10 @@ def error_frontier(certificate: Certificate, costs: LabelCosts, p: float = 1.0) 
 
 
 def _outputs(
-    traced: graph.Graph, x: Any, y: Any, batch_size: int | None
+    traced: program.Graph, x: Any, y: Any, batch_size: int | None
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Yields batches of all the graph's outputs as one row a sample, and their labels."""
-    functions = export.freeze(traced)
+    functions = stock_model.freeze(traced)
     shape, unpack = None, keras.tree.flatten
     if len(keras.tree.flatten(traced.inputs)) > 1:
         x, unpack = _packed(traced, x)
@@ -132,7 +136,7 @@ def _outputs(
         y = np.concatenate([_rows(part) for part in _parts(traced.outputs, y, "y")], axis=1)
 
     def function(inputs: Tensor) -> Tensor:
-        results = map(backend.widened, export.run(traced, functions, unpack(inputs)))
+        results = map(backend.widened, stock_model.run(traced, functions, unpack(inputs)))
         return ops.concatenate([ops.reshape(z, (-1, math.prod(z.shape[1:]))) for z in results], 1)
 
     for _, given, values in inference.over_batches(function, traced, x, y, batch_size, shape):
@@ -143,7 +147,7 @@ def _outputs(
         yield values, given
 
 
-def _packed(traced: graph.Graph, x: Any) -> tuple[np.ndarray, Callable[[Tensor], list[Tensor]]]:
+def _packed(traced: program.Graph, x: Any) -> tuple[np.ndarray, Callable[[Tensor], list[Tensor]]]:
     """The arrays of several inputs as one, and the way back."""
     parts = _parts(traced.inputs, x, "x")
     pairs = zip(parts, keras.tree.flatten(traced.inputs), strict=True)

@@ -7,12 +7,15 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import backend, classifier, graph, labels, scores
+from deel_style_lip import backend, program
 from deel_style_lip.backend import Tensor
+from deel_style_lip.certificates import classifier
+from deel_style_lip.data import labels
 from deel_style_lip.dro import objectives
 from deel_style_lip.dro.label_costs import LabelCosts
 from deel_style_lip.dro.penalty import Penalty
-from deel_style_lip.stock_rules import activations
+from deel_style_lip.linalg import scores
+from deel_style_lip.program.rules import activations
 
 _BISECTIONS = 16
 
@@ -23,7 +26,7 @@ class Terms:
     def __init__(
         self, model: keras.Layer, loss: Any, form: str, kappa: float, label_metric: Any
     ) -> None:
-        whole = graph.trace(model)
+        whole = program.trace(model)
         if len(keras.tree.flatten(whole.outputs)) > 1:
             raise ValueError(f"A RobustModel trains one output, but {model.name!r} has more.")
         self.objective = objectives.objective_of(loss)
@@ -64,7 +67,7 @@ class Terms:
         costs = self.costs.kappa * distances
         return _best_spending(gains, costs, shares, ops.cast(slope, table.dtype), rho)
 
-    def _check_pairing(self, loss: Any, whole: graph.Graph, name: str) -> None:
+    def _check_pairing(self, loss: Any, whole: program.Graph, name: str) -> None:
         """The constant is that of the loss on logits, so that must be what Keras computes."""
         takes_probabilities = self.objective.name == objectives.CROSS_ENTROPY.name and not (
             isinstance(loss, keras.Loss) and loss.get_config()["from_logits"]

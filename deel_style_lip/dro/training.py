@@ -7,11 +7,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments, backend, containers, graph, replicas
-from deel_style_lip.backend import Tensor
-from deel_style_lip.contract import serializable
+from deel_style_lip import backend, program
+from deel_style_lip.backend import Tensor, replicas
+from deel_style_lip.core.layer import serializable
 from deel_style_lip.dro.penalty import FORMS, Penalty
 from deel_style_lip.dro.terms import Terms
+from deel_style_lip.training import containers
+from deel_style_lip.user_io import arguments
 
 
 @serializable
@@ -51,7 +53,7 @@ class RobustModel(containers.Model):
     ) -> None:
         inputs = keras.tree.map_structure(
             lambda x: keras.Input(batch_shape=x.shape, dtype=x.dtype, name=x.name),
-            graph.declared_inputs(model),
+            program.declared_inputs(model),
         )
         saved = (
             model.metadata if isinstance(model, containers.Model | containers.Sequential) else {}
@@ -71,7 +73,7 @@ class RobustModel(containers.Model):
                 autocast=False,
                 aggregation="only_first_replica",
             )
-            for start in Penalty(graph.trace(model), self.penalty).first_vectors()
+            for start in Penalty(program.trace(model), self.penalty).first_vectors()
         ]
         self._slope_tracker = keras.metrics.Mean(name="slope")
 

@@ -8,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from deel_style_lip.backend import Shape, Tensor
-from deel_style_lip.contract import (
+from deel_style_lip.core.layer import (
     Gain,
     LipschitzLayer,
     rounded_up,

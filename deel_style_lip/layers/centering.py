@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments, backend, replicas
-from deel_style_lip.backend import Shape, Tensor
-from deel_style_lip.contract import Gain, rounded_up, serializable
+from deel_style_lip import backend
+from deel_style_lip.backend import Shape, Tensor, replicas
+from deel_style_lip.core.layer import Gain, rounded_up, serializable
 from deel_style_lip.layers.channelwise import ChannelsLayer
+from deel_style_lip.user_io import arguments
 
 
 class _Centering(ChannelsLayer):

@@ -9,9 +9,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments, backend, operators
+from deel_style_lip import backend
 from deel_style_lip.backend import Shape, Tensor
-from deel_style_lip.contract import LipschitzLayer, scaled
+from deel_style_lip.core import operators
+from deel_style_lip.core.layer import LipschitzLayer, scaled
+from deel_style_lip.user_io import arguments
 
 
 class ChannelsLayer(LipschitzLayer):

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from deel_style_lip import operators, parametrizations
-from deel_style_lip.contract import serializable
+from deel_style_lip.core import operators, parametrizations
+from deel_style_lip.core.layer import serializable
 from deel_style_lip.layers import geometry
 from deel_style_lip.layers.kernel import KernelLayer, SpectralLayer
 

@@ -3,9 +3,10 @@
 import math
 from typing import Any
 
-from deel_style_lip import arguments, operators, parametrizations
-from deel_style_lip.contract import serializable
+from deel_style_lip.core import operators, parametrizations
+from deel_style_lip.core.layer import serializable
 from deel_style_lip.layers.kernel import KernelLayer, SpectralLayer
+from deel_style_lip.user_io import arguments
 
 
 @serializable

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
-from deel_style_lip import operators
+from deel_style_lip.core import operators
 
 Sizes = int | Sequence[int]
 

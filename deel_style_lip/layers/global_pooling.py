@@ -6,7 +6,7 @@ from typing import Any
 from keras import ops
 
 from deel_style_lip.backend import Shape, Tensor
-from deel_style_lip.contract import Gain, rounded_up, serializable
+from deel_style_lip.core.layer import Gain, rounded_up, serializable
 from deel_style_lip.layers.pooling import Pooling
 from deel_style_lip.linalg import norms
 

@@ -10,10 +10,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import backend, graph, parametrizations
+from deel_style_lip import backend, program
 from deel_style_lip.backend import Shape, Tensor
-from deel_style_lip.contract import Gain, LipschitzLayer, scaled
-from deel_style_lip.operators import Operator, in_layout
+from deel_style_lip.core import parametrizations
+from deel_style_lip.core.layer import Gain, LipschitzLayer, scaled
+from deel_style_lip.core.operators import Operator, in_layout
 
 _SERIALIZERS = {
     "kernel_initializer": keras.initializers,
@@ -109,7 +110,7 @@ class KernelLayer(LipschitzLayer):
     def forward(self, inputs: Tensor) -> Tensor:
         with self._named():
             self.parametrization.check_input(self.operator, tuple(inputs.shape))
-        held = graph.held_kernel(self)
+        held = program.held_kernel(self)
         kernel = ops.cast(self.effective_kernel() if held is None else held, self.compute_dtype)
         function = functools.partial(self._applied, kernel)
         return in_layout(self.operator.data_format, function, ops.cast(inputs, self.compute_dtype))
@@ -183,7 +184,7 @@ class KernelLayer(LipschitzLayer):
             return y
         # A caller may keep many eager outputs, which must not each keep a kernel.
         traced = backend.is_traced(kernel)
-        return graph.with_class_vectors(y, (lambda: kernel) if traced else self.effective_kernel)
+        return program.with_class_vectors(y, (lambda: kernel) if traced else self.effective_kernel)
 
     def _frozen(self, operator: Operator, kernel: Tensor) -> Callable[[Tensor], Tensor]:
         """`_applied`, in stock layers."""

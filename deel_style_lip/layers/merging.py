@@ -9,9 +9,9 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments
 from deel_style_lip.backend import Tensor
-from deel_style_lip.contract import Gain, LipschitzLayer, rounded_up, serializable
+from deel_style_lip.core.layer import Gain, LipschitzLayer, rounded_up, serializable
+from deel_style_lip.user_io import arguments
 
 
 @serializable

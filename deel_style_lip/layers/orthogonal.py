@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from deel_style_lip import operators, parametrizations
-from deel_style_lip.contract import serializable
+from deel_style_lip.core import operators, parametrizations
+from deel_style_lip.core.layer import serializable
+from deel_style_lip.core.operators import borders
 from deel_style_lip.layers import geometry
 from deel_style_lip.layers.kernel import KernelLayer
-from deel_style_lip.operators import borders
 
 
 class _OrthogonalLayer(KernelLayer):

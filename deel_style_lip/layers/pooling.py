@@ -9,12 +9,13 @@ from typing import Any, ClassVar
 import keras
 from keras import ops
 
-from deel_style_lip import arguments, backend, fused, tracing
-from deel_style_lip.backend import Shape, Tensor
-from deel_style_lip.contract import Gain, rounded_up, scaled, serializable
+from deel_style_lip import backend
+from deel_style_lip.backend import Shape, Tensor, fused, tracing
+from deel_style_lip.core.layer import Gain, rounded_up, scaled, serializable
+from deel_style_lip.core.operators import borders, layout
 from deel_style_lip.layers.channelwise import ChannelsLayer
 from deel_style_lip.linalg import norms
-from deel_style_lip.operators import borders, layout
+from deel_style_lip.user_io import arguments
 
 
 class Pooling(ChannelsLayer):

@@ -7,11 +7,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from deel_style_lip import arguments
 from deel_style_lip.backend import Shape, Tensor
-from deel_style_lip.contract import Gain, scaling_gain, serializable
+from deel_style_lip.core.layer import Gain, scaling_gain, serializable
+from deel_style_lip.core.operators import layout
 from deel_style_lip.layers.channelwise import ChannelsLayer
-from deel_style_lip.operators import layout
+from deel_style_lip.user_io import arguments
 
 
 class _Sampling(ChannelsLayer):

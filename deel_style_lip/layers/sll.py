@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments, operators, parametrizations
 from deel_style_lip.backend import Shape, Tensor
-from deel_style_lip.contract import Gain, rounded_up, scaled, serializable
+from deel_style_lip.core import operators, parametrizations
+from deel_style_lip.core.layer import Gain, rounded_up, scaled, serializable
 from deel_style_lip.layers import geometry
 from deel_style_lip.layers.kernel import KernelLayer
-from deel_style_lip.linalg import spectrum
+from deel_style_lip.linalg import convolution_norm
+from deel_style_lip.user_io import arguments
 
 Function = Callable[[Tensor], Tensor]
 
@@ -43,7 +44,7 @@ class _Block(KernelLayer):
         by_matrix = self.operator.matrix_bound(kernel)
         norm = by_matrix
         if isinstance(self.operator, operators.Convolution):
-            norm = min(norm, spectrum.absolute_norm(self.operator.by_group(kernel)))
+            norm = min(norm, convolution_norm.absolute_norm(self.operator.by_group(kernel)))
         adjoint, transposed = self.operator.adjoint(kernel)
         terms = self.operator.roundings(kernel.shape) + adjoint.roundings(tuple(transposed.shape))
         bias = 0 if self.bias is None else np.linalg.norm(np.asarray(self.bias, np.float64))

@@ -10,10 +10,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments, backend, fused, tracing
-from deel_style_lip.backend import Shape, Tensor
-from deel_style_lip.contract import Gain, scaling_gain, serializable
+from deel_style_lip import backend
+from deel_style_lip.backend import Shape, Tensor, fused, tracing
+from deel_style_lip.core.layer import Gain, scaling_gain, serializable
 from deel_style_lip.layers.channelwise import ChannelsLayer
+from deel_style_lip.user_io import arguments
 
 _WIDEST_PRODUCT = 32
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from keras import ops
 
-from deel_style_lip import operators, parametrizations
 from deel_style_lip.backend import Tensor
-from deel_style_lip.contract import serializable
+from deel_style_lip.core import operators, parametrizations
+from deel_style_lip.core.layer import serializable
 from deel_style_lip.layers import geometry
 from deel_style_lip.layers.kernel import KernelLayer
 

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments, backend, tracing
-from deel_style_lip.backend import Tensor, precise_matmul
+from deel_style_lip import backend
+from deel_style_lip.backend import Tensor, precise_matmul, tracing
 from deel_style_lip.linalg import norms, power
+from deel_style_lip.user_io import arguments
 
 DEFAULT_ORDER = 4
 # Directions weaker than this share of the strongest are rounding noise, and are not raised to 1.
@@ -54,15 +55,22 @@ class BjorckIteration:
         goal = self._tolerance(matrix) / 2
 
         def advance(current: Tensor, _: Tensor, count: Tensor, safe: Tensor) -> tuple[Tensor, ...]:
-            stepped, reach, left = self._step(current, goal, highest)
-            keep = ops.logical_or(safe, reach < _NEAR)  # false for an overflow's NaN, too
+            stepped, residual_norm, residual_after_step = self._step(current, goal, highest)
+            keep = ops.logical_or(safe, residual_norm < _NEAR)  # false for an overflow's NaN, too
             current = backend.branch(
                 keep, lambda: stepped, lambda: norms.as_tall(self._rescaled, current)
             )
-            return current, ops.where(keep, left, 1.0), count + ops.cast(keep, "int32"), safe | True
+            return (
+                current,
+                ops.where(keep, residual_after_step, 1.0),
+                count + ops.cast(keep, "int32"),
+                safe | True,
+            )
 
         current, *_ = backend.loop(
-            lambda _, left, count, __: ops.logical_and(left > goal, count < self._steps),
+            lambda _, residual_after_step, count, __: ops.logical_and(
+                residual_after_step > goal, count < self._steps
+            ),
             advance,
             (matrix, ops.ones((), matrix.dtype), ops.zeros((), "int32"), ops.zeros((), "bool")),
         )
@@ -74,9 +82,9 @@ class BjorckIteration:
         For a matrix that is orthonormal already, this costs one Gram matrix. It has no gradient.
         """
         start = ops.stop_gradient(matrix)
-        return self._checked(start, lambda: norms.as_tall(self._from_afar, start))
+        return self._checked(start, lambda: norms.as_tall(self._project_distant, start))
 
-    def _from_afar(self, matrix: Tensor) -> Tensor:
+    def _project_distant(self, matrix: Tensor) -> Tensor:
         settled = self._settled(matrix)
         return self._checked(settled, lambda: _completed(settled)) if self.complete else settled
 
@@ -114,18 +122,24 @@ class BjorckIteration:
         """Returns the next iterate, a bound on ‖E‖₂ before it, and one on ‖E‖_F after it."""
         residual = _residual(matrix)
         square = precise_matmul(residual, residual)
-        reach = ops.sqrt(ops.max(norms.frobenius(square)))
-        order = self._order_for(reach, goal, highest)
+        residual_norm = ops.sqrt(ops.max(norms.frobenius(square)))
+        order = self._order_for(residual_norm, goal, highest)
         correction = _series(residual, square, order, highest)
-        left = ops.power(reach, ops.cast(order + 1, reach.dtype))
-        return matrix + _times(precise_matmul, matrix, correction), reach, left
+        residual_after_step = ops.power(residual_norm, ops.cast(order + 1, residual_norm.dtype))
+        return (
+            matrix + _times(precise_matmul, matrix, correction),
+            residual_norm,
+            residual_after_step,
+        )
 
-    def _order_for(self, reach: Tensor, goal: Any, highest: int) -> Tensor:
+    def _order_for(self, residual_norm: Tensor, goal: Any, highest: int) -> Tensor:
         """The lowest even order that converges in this step, if that is cheaper than another."""
         if self.order <= 2:
             return ops.convert_to_tensor(self.order, "int32")
-        needed = ops.log(ops.convert_to_tensor(goal, reach.dtype)) / ops.log(reach) - 1
-        enough = ops.logical_and(reach < _NEAR, needed <= highest // 2 * 2)
+        needed = (
+            ops.log(ops.convert_to_tensor(goal, residual_norm.dtype)) / ops.log(residual_norm) - 1
+        )
+        enough = ops.logical_and(residual_norm < _NEAR, needed <= highest // 2 * 2)
         even = 2 * ops.ceil(ops.maximum(needed, 2.0) / 2)
         return ops.cast(ops.where(enough, even, float(self.order)), "int32")
 

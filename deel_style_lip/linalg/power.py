@@ -7,9 +7,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments, backend, native
-from deel_style_lip.backend import Tensor, precise_matmul
+from deel_style_lip import backend
+from deel_style_lip.backend import Tensor, native, precise_matmul
 from deel_style_lip.linalg import norms
+from deel_style_lip.user_io import arguments
 
 Triplets = tuple[Tensor, list[Tensor], list[Tensor]]  # sigmas, left vectors, right vectors
 

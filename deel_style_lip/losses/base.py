@@ -10,8 +10,10 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments, backend, labels, replicas
-from deel_style_lip.backend import Tensor
+from deel_style_lip import backend
+from deel_style_lip.backend import Tensor, replicas
+from deel_style_lip.data import labels
+from deel_style_lip.user_io import arguments
 
 
 class LipschitzLoss(keras.losses.Loss, abc.ABC):

@@ -4,10 +4,11 @@ from typing import Any
 
 from keras import ops
 
-from deel_style_lip import arguments, scores
 from deel_style_lip.backend import Tensor
-from deel_style_lip.contract import serializable
+from deel_style_lip.core.layer import serializable
+from deel_style_lip.linalg import scores
 from deel_style_lip.losses.base import LipschitzLoss
+from deel_style_lip.user_io import arguments
 
 
 class _Tau(LipschitzLoss):

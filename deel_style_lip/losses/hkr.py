@@ -4,9 +4,8 @@ from typing import Any
 
 from keras import ops
 
-from deel_style_lip import replicas
-from deel_style_lip.backend import Tensor
-from deel_style_lip.contract import serializable
+from deel_style_lip.backend import Tensor, replicas
+from deel_style_lip.core.layer import serializable
 from deel_style_lip.losses.base import LipschitzLoss, hinge, hinge_and_kr
 
 

@@ -6,11 +6,12 @@ from typing import Any
 
 from keras import ops
 
-from deel_style_lip import arguments, graph, replicas, scores
-from deel_style_lip.backend import Tensor
-from deel_style_lip.contract import serializable
-from deel_style_lip.linalg import norms
+from deel_style_lip import program
+from deel_style_lip.backend import Tensor, replicas
+from deel_style_lip.core.layer import serializable
+from deel_style_lip.linalg import norms, scores
 from deel_style_lip.losses.base import LipschitzLoss
+from deel_style_lip.user_io import arguments
 
 _CLOSEST = 1e-3  # the distance below which two class vectors count as that far apart
 
@@ -56,13 +57,13 @@ class RadiusLoss(LipschitzLoss):
         self._parameter("lip_const", lip_const)
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
-        kernel = graph.class_vectors(y_pred)
+        kernel = program.class_vectors(y_pred)
         if kernel is not None:  # Keras's own cast would lose the mark
-            y_pred = graph.with_class_vectors(ops.cast(y_pred, self.dtype), kernel)
+            y_pred = program.with_class_vectors(ops.cast(y_pred, self.dtype), kernel)
         return super().__call__(y_true, y_pred, sample_weight)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        kernel = graph.class_vectors(y_pred)
+        kernel = program.class_vectors(y_pred)
         per_sample = functools.partial(self.per_sample, kernel=kernel() if kernel else None)
         return self._decoded(per_sample, y_true, y_pred)
 

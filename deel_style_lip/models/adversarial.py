@@ -5,10 +5,11 @@ from typing import Any
 import keras
 from keras import ops
 
-from deel_style_lip import arguments, containers
 from deel_style_lip.backend import Tensor
-from deel_style_lip.contract import serializable
+from deel_style_lip.core.layer import serializable
 from deel_style_lip.linalg import norms
+from deel_style_lip.training import containers
+from deel_style_lip.user_io import arguments
 
 
 @serializable

@@ -7,8 +7,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from deel_style_lip import arguments, layers
-from deel_style_lip.containers import Sequential
+from deel_style_lip import layers
+from deel_style_lip.training.containers import Sequential
+from deel_style_lip.user_io import arguments
 
 _SPREAD = 7.0  # that of the data inside a model, which is about that of MNIST in [0, 1]
 _MOST_FEATURES = 4096  # a dense layer takes no more: larger maps are pooled

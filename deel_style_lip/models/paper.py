@@ -6,9 +6,10 @@ from typing import Any
 
 import keras
 
-from deel_style_lip import arguments, layers, losses
-from deel_style_lip.containers import Sequential
+from deel_style_lip import layers, losses
 from deel_style_lip.models.adversarial import AdversarialSequential
+from deel_style_lip.training.containers import Sequential
+from deel_style_lip.user_io import arguments
 
 METHODS = ("adv", "1lip", "gnp_log", "gnp_hinge", "hkr")
 

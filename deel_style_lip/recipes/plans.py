@@ -5,8 +5,9 @@ import math
 
 import numpy as np
 
-from deel_style_lip import arguments, models
+from deel_style_lip import models
 from deel_style_lip.models import families
+from deel_style_lip.user_io import arguments
 
 RECIPES = ("quick", "best", "paper")
 

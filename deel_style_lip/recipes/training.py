@@ -10,15 +10,16 @@ from typing import Any
 import keras
 import numpy as np
 
-from deel_style_lip import arguments, batches, labels, losses, models
-from deel_style_lip.certification import Certificate, certify
-from deel_style_lip.classifier import MOST_CLASSES
-from deel_style_lip.containers import Sequential
-from deel_style_lip.datasets import split
+from deel_style_lip import losses, models
+from deel_style_lip.certificates.certification import Certificate, certify
+from deel_style_lip.certificates.classifier import MOST_CLASSES
+from deel_style_lip.data import batches, labels, split
 from deel_style_lip.models import families
 from deel_style_lip.recipes import plans
 from deel_style_lip.recipes.plans import Plan
-from deel_style_lip.resuming import resumable_fit
+from deel_style_lip.training.containers import Sequential
+from deel_style_lip.training.resuming import resumable_fit
+from deel_style_lip.user_io import arguments
 
 _VALIDATION_SHARE, _MOST_HELD_OUT = 0.1, 2000
 _WARM_UP = 0.03  # the share of the steps

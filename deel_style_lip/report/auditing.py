@@ -14,16 +14,18 @@ import keras
 import numpy as np
 from scipy import special
 
-from deel_style_lip import arguments, attacks, certification
+from deel_style_lip import attacks
 from deel_style_lip.attacks.comparison import attack_function
 from deel_style_lip.attacks.searches import Bounds
-from deel_style_lip.certification import Certificate
+from deel_style_lip.certificates import certification
+from deel_style_lip.certificates.certification import Certificate
+from deel_style_lip.certificates.radii import RadiusFunction
 from deel_style_lip.dro import objectives, risk
 from deel_style_lip.dro.label_costs import LabelCosts
-from deel_style_lip.radii import RadiusFunction
 from deel_style_lip.report import pictures, requirements
 from deel_style_lip.report.document import FORMAT, Report
 from deel_style_lip.report.survey import Shortlist, Survey
+from deel_style_lip.user_io import arguments
 
 _POINTS = 101  # on each curve
 _ORDERS = {"l1": 1, "l2": 2, "linf": math.inf}

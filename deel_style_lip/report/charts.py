@@ -8,7 +8,7 @@ import matplotlib
 import numpy as np
 from matplotlib import figure, ticker
 
-from deel_style_lip.certification import NORMS
+from deel_style_lip.certificates.certification import NORMS
 
 _PROVEN, _ATTACKED = "#1f5fa8", "#c2571a"
 

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from deel_style_lip import files
+from deel_style_lip.user_io import files
 
 FORMAT = 1
 

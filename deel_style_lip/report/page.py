@@ -4,9 +4,9 @@ from typing import Any
 
 import jinja2
 
-from deel_style_lip import figures
-from deel_style_lip.certification import NORMS
+from deel_style_lip.certificates.certification import NORMS
 from deel_style_lip.report import charts
+from deel_style_lip.user_io import formatting
 
 _ATTACKS = {"deepfool": "DeepFool", "fgm": "FGM", "pgd": "PGD", "cw": "Carlini-Wagner"}
 
@@ -20,9 +20,9 @@ def rendered(data: dict[str, Any]) -> str:
         lstrip_blocks=True,
     )
     environment.filters.update(
-        up=lambda value, digits=4: "∞" if value is None else figures.upward(value, digits),
-        down=lambda value: "∞" if value is None else figures.downward(value, 4),
-        percent=figures.percent,
+        up=lambda value, digits=4: "∞" if value is None else formatting.upward(value, digits),
+        down=lambda value: "∞" if value is None else formatting.downward(value, 4),
+        percent=formatting.percent,
         count="{:,}".format,
     )
     return environment.get_template("page.html").render(

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from deel_style_lip.certification import Certificate
+from deel_style_lip.certificates.certification import Certificate
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,10 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from deel_style_lip import certification, inference
+from deel_style_lip.certificates import certification
+from deel_style_lip.certificates.radii import RadiusFunction
 from deel_style_lip.dro import objectives, risk
 from deel_style_lip.dro.label_costs import LabelCosts
-from deel_style_lip.radii import RadiusFunction
+from deel_style_lip.program import inference
 
 _ATTACKED_ENTRIES = 2**22  # by default, the inputs that are attacked hold about this many numbers
 _FEWEST_ATTACKED, _MOST_ATTACKED = 16, 1000

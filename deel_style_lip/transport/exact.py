@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from scipy.spatial import distance
 
-from deel_style_lip import arguments, batches
+from deel_style_lip.data import batches
 from deel_style_lip.transport import objective, samples, simplex
+from deel_style_lip.user_io import arguments
 
 MOST_PAIRS = 16_000_000  # the hinge form takes about 130 bytes for each
 MOST_POINTS = 50_000  # the simplex slows with the square of this, however few the pairs

@@ -8,8 +8,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import arguments, backend, classifier, export, graph, inference, labels, scores
+from deel_style_lip import backend, program
 from deel_style_lip.backend import Tensor
+from deel_style_lip.certificates import classifier
+from deel_style_lip.data import labels
+from deel_style_lip.linalg import scores
+from deel_style_lip.program import inference, stock_model
+from deel_style_lip.user_io import arguments
 
 _CANDIDATES = 10  # the nearest rival is sought among this many, since each takes a backward pass
 
@@ -70,14 +75,14 @@ def counterfactuals(
     """
     t = arguments.positive_number("t", t, zero=True)
     limits = _limits(clip)
-    traced = graph.trace(model)
+    traced = program.trace(model)
     _, outputs = classifier.ends(traced, model.name)
     traced = classifier.logits_graph(traced, outputs)
-    functions = export.freeze(traced)
+    functions = stock_model.freeze(traced)
     chosen = None if target is None else _classes(target, outputs)
 
     def logits(inputs: Tensor) -> Tensor:
-        return scores.per_class(backend.widened(export.run(traced, functions, [inputs])[0]))
+        return scores.per_class(backend.widened(stock_model.run(traced, functions, [inputs])[0]))
 
     parts, done = [], 0
     for inputs, _, values in inference.over_batches(logits, traced, x, None, batch_size):

@@ -10,10 +10,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from deel_style_lip import arguments, batches, classifier, graph, losses
-from deel_style_lip.bounds import LipschitzBound, lipschitz_bound
-from deel_style_lip.certification import certify
+from deel_style_lip import losses, program
+from deel_style_lip.certificates import classifier
+from deel_style_lip.certificates.bounds import LipschitzBound, lipschitz_bound
+from deel_style_lip.certificates.certification import certify
+from deel_style_lip.data import batches
 from deel_style_lip.transport import critics, objective, samples
+from deel_style_lip.user_io import arguments
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -116,7 +119,7 @@ def estimate_hinge_transport(
 
 def _check_critic(critic: keras.Layer, sample: np.ndarray, steps: int) -> None:
     """Raises before the training whatever would be raised after it."""
-    traced = graph.trace(critic)
+    traced = program.trace(critic)
     source, outputs = classifier.ends(traced, critic.name)
     if outputs != 1:
         raise ValueError(f"A critic has one output, but {critic.name!r} has {outputs}.")

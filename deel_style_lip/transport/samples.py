@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from deel_style_lip import batches
+from deel_style_lip.data import batches
 
 NAMES = ("positives", "negatives")
 _ENTRIES_PER_BATCH = 2**22

@@ -36,7 +36,9 @@ def assert_keeps_its_constant(model, constant, rng):
     assert bound <= constant * SLACK
     slopes = 1 if hasattr(layer, "operator") and "SLL" not in type(layer).__name__ else 1 + 1e-6
     samples = (normal(rng, *shape), np.ones(shape, "float32"), np.zeros(shape, "float32"))
-    for training, sample in zip((not layer.trains_apart, False, False), samples, strict=True):
+    for training, sample in zip(
+        (not layer.differs_in_training, False, False), samples, strict=True
+    ):
         jacobian = oracles.jacobian(functools.partial(model, training=training), sample)
         assert np.linalg.norm(jacobian, axis=1).max() <= K * SLACK
         assert oracles.singular_values(jacobian)[0] <= bound * slopes  # the oracle's are float32

@@ -1,0 +1,1 @@
+"""The passes over a program that prove its bound and its radii, and estimates beside them."""

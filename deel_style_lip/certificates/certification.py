@@ -1,0 +1,163 @@
+"""Certified radii for a model's predictions on data."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from deel_style_lip.certificates.bounds import LipschitzBound
+from deel_style_lip.certificates.radii import RadiusFunction
+from deel_style_lip.data import labels
+from deel_style_lip.program import inference
+from deel_style_lip.user_io import arguments, files
+
+NORMS = {"l2": "L2", "l1": "L1", "linf": "L∞"}
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Certificate:
+    """What is proven about each prediction.
+
+    Attributes:
+        radii: no change to input i whose `norm` is below `radii[i]`, in the units of the model's
+            input, can change `predictions[i]`, be that right or wrong.
+        predictions: class numbers. With one output, 1 where it is positive, else 0.
+        labels: the true class numbers, if they were given.
+        bound: the Lipschitz bound of the logits.
+        subject: what the radii hold for: the model, or the float32 export of a 16-bit model.
+        norm: `"l2"`, `"l1"` or `"linf"`.
+    """
+
+    radii: np.ndarray
+    predictions: np.ndarray
+    labels: np.ndarray | None
+    bound: LipschitzBound
+    subject: str
+    norm: str = "l2"
+
+    @property
+    def accuracy(self) -> float:
+        """The share of predictions that are right."""
+        return float(self.right.mean())
+
+    def certified_accuracy(self, epsilon: float) -> float:
+        """The share of predictions that are right and have a radius above `epsilon`."""
+        epsilon = arguments.positive_number("epsilon", epsilon, zero=True, infinite=True)
+        return float((self.right & (self.radii > np.float64(epsilon))).mean())
+
+    def plot(self, path: str | os.PathLike[str] | None = None, *, ax: Any = None) -> Any:
+        """Draws certified accuracy against radius, and returns the Matplotlib figure.
+
+        Without labels it draws the share of predictions that are certified.
+
+        Args:
+            path: a file to save the figure to, in the format of its extension.
+            ax: the axes to draw on, instead of a new figure.
+        """
+        from matplotlib import figure, pyplot, ticker  # slow to import, and rarely needed
+
+        if ax is None:
+            ax = (figure.Figure if path else pyplot.figure)(layout="constrained").subplots()
+        counted = self.radii if self.labels is None else self.radii[self.right]
+        grid = np.linspace(0, 1.05 * float(counted[np.isfinite(counted)].max(initial=0)) or 1, 500)
+        ax.plot(grid, count_above(counted, grid) / len(self.radii))
+        ax.set(
+            xlabel=f"{NORMS[self.norm]} radius, in the units of the model's input",
+            ylabel="Certified predictions" if self.labels is None else "Certified accuracy",
+            xlim=(0, grid[-1]),
+            ylim=(0, 1.02),
+        )
+        ax.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+        ax.grid(alpha=0.3)
+        if path:
+            with files.staged(path) as draft:
+                ax.figure.savefig(draft, format=draft.suffix[1:] or None, dpi=150)
+        return ax.figure
+
+    def __repr__(self) -> str:
+        accuracy = "" if self.labels is None else f", accuracy {self.accuracy:.2%}"
+        return (
+            f"<Certificate for {self.subject}: {len(self.radii)} predictions{accuracy}, "
+            f"median radius {np.median(self.radii):.4g}>"
+        )
+
+    @property
+    def right(self) -> np.ndarray:
+        """For each prediction, whether it is right."""
+        if self.labels is None:
+            raise ValueError("Accuracy needs labels: pass them to `certify` with the inputs.")
+        return self.predictions == self.labels
+
+
+def certify(
+    model: keras.Layer, x: Any, y: Any = None, *, norm: str = "l2", batch_size: int | None = None
+) -> Certificate:
+    """Proves, for each input, a radius inside which the model's prediction cannot change.
+
+    The constants come from the model's own weights. The data is read one batch at a time, so
+    memory grows only by the results.
+
+    Args:
+        model: any classifier that `lipschitz_bound` accepts, with one input and one output.
+        x: an array, in the units that the model takes; or a batched `tf.data.Dataset`,
+            `keras.utils.PyDataset` or generator, of inputs or of `(inputs, labels)`.
+        y: the labels of an array, in any spelling that the losses take.
+        norm: `"l1"` and `"linf"` give the radii that follow from those in `"l2"`.
+        batch_size: how many inputs to run at once; by default chosen from the model's size.
+
+    >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Identity()])
+    >>> certify(model, [[3.0, 1.0]]).radii.round(3)
+    array([1.414], dtype=float32)
+    """
+    norm = arguments.one_of("norm", norm, tuple(NORMS))
+    function = RadiusFunction(model)
+    found = certified_batches(function, x, y, batch_size)
+    return certificate_of(function, [batch.in_norm(norm) for _, _, batch in found], norm)
+
+
+def count_above(radii: np.ndarray, epsilons: np.ndarray) -> np.ndarray:
+    """For each epsilon, how many of the radii are above it."""
+    return len(radii) - np.searchsorted(np.sort(radii).astype(np.float64), epsilons, side="right")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Batch:
+    """What is kept of a batch of inputs that each have `size` values."""
+
+    radii: np.ndarray
+    predictions: np.ndarray
+    labels: np.ndarray | None
+    size: int
+
+    def in_norm(self, norm: str) -> "Batch":
+        """An L2 ball holds the L1 ball of its radius, and the L∞ ball of that over √size."""
+        if norm != "linf":
+            return self
+        radii = self.radii.astype(np.float64) / math.sqrt(self.size) * (1 - 2.0**-22)
+        return dataclasses.replace(self, radii=radii.astype(self.radii.dtype))
+
+
+def certified_batches(
+    function: RadiusFunction, x: Any, y: Any, batch_size: int | None
+) -> Iterator[tuple[np.ndarray, np.ndarray, Batch]]:
+    """Yields the inputs of each batch, their logits and their L2 radii."""
+    for inputs, given, result in inference.over_batches(function, function.graph, x, y, batch_size):
+        truth = None if given is None else labels.class_numbers(given, function.outputs)
+        batch = Batch(result["radius"], result["prediction"], truth, inputs[0].size)
+        yield inputs, result["logits"], batch
+
+
+def certificate_of(function: RadiusFunction, found: list[Batch], norm: str = "l2") -> Certificate:
+    truths = [batch.labels for batch in found if batch.labels is not None]
+    return Certificate(
+        radii=np.concatenate([batch.radii for batch in found]),
+        predictions=np.concatenate([batch.predictions for batch in found]),
+        labels=np.concatenate(truths) if truths else None,
+        bound=function.bound,
+        subject=function.subject,
+        norm=norm,
+    )

@@ -1,0 +1,1 @@
+"""What layers are made of: the base class, operators (geometry) and parametrizations."""

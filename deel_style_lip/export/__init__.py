@@ -1,0 +1,1 @@
+"""Files that serve a model with its radii: SavedModel, LiteRT and ONNX."""

@@ -1,0 +1,73 @@
+"""A `predict` that derives each effective kernel once, instead of once for each batch."""
+
+import contextvars
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import keras
+
+from deel_style_lip import backend
+from deel_style_lip.backend import Tensor, native, scopes, tracing
+from deel_style_lip.core.layer import LipschitzLayer
+
+_kernels: contextvars.ContextVar[dict[int, Tensor]] = contextvars.ContextVar("held_kernels")
+_predicting: contextvars.ContextVar[tuple[Any, list[Tensor]]] = contextvars.ContextVar("predicting")
+
+
+def held_kernel(layer: keras.Layer) -> Tensor | None:
+    """The layer's effective kernel, if the step that is being traced is handed it."""
+    return _kernels.get({}).get(id(layer))
+
+
+class HoldsKernels:
+    """The part of a model that does so, on TensorFlow.
+
+    The kernels are arguments of the compiled step, and live only as long as one call of `predict`,
+    so they cannot go stale. Callbacks could change the weights, so with them nothing is held.
+    """
+
+    def predict(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """Keras's `predict`."""
+        trainer: Any = super()
+        given = inspect.signature(trainer.predict).bind(*args, **kwargs).arguments
+        plain = backend.TENSORFLOW and self.built and self._distribute_strategy is None
+        if not plain or self.run_eagerly or given.get("callbacks") or self.steps_per_execution > 1:
+            return trainer.predict(**given)
+        with scopes.setting(_predicting, (self, [])):
+            return trainer.predict(**given)
+
+    def make_predict_function(self: Any, force: bool = False) -> None:
+        earlier = self.predict_function
+        super().make_predict_function(force)  # type: ignore[misc]
+        if backend.TENSORFLOW and self.predict_function is not earlier:
+            self.predict_function = _Step(self, self.predict_function)
+
+
+class _Step:
+    """Keras's step, and beside it the one for `HoldsKernels.predict`."""
+
+    def __init__(self, model: keras.Model, usual: Callable[[Any], Any]) -> None:
+        self._model, self._usual = model, usual
+        layers = model._flatten_layers()
+        ours = [layer for layer in layers if isinstance(layer, LipschitzLayer) and layer.built]
+        self._layers: list[Any] = [layer for layer in ours if layer.has_kernel]
+        self._derive = backend.graph_function(self._derived)
+        self._run = backend.graph_function(self._held, xla=bool(model.jit_compile))
+
+    def __call__(self, data: list[Any]) -> Any:
+        model, kernels = _predicting.get((None, []))
+        if model is not self._model:
+            return self._usual(data)
+        if self._layers and not kernels:
+            kernels += self._derive()
+        return self._run(data[0], kernels)
+
+    def _derived(self) -> list[Tensor]:
+        with native.stock_graph():
+            return [layer.effective_kernel() for layer in self._layers]
+
+    def _held(self, batch: Any, kernels: list[Tensor]) -> Any:
+        held = dict(zip(map(id, self._layers), kernels, strict=True))
+        with scopes.setting(_kernels, held), tracing.private_graph():
+            return self._model._autoconvert_optionals(self._model.predict_step)(batch)

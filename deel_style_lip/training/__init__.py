@@ -1,0 +1,1 @@
+"""The `Sequential` and `Model` containers, and training that resumes after a kill."""

@@ -1,0 +1,219 @@
+"""`Sequential` and `Model`: Keras's own, with safer defaults. They never modify their layers."""
+
+import inspect
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+
+from deel_style_lip import program
+from deel_style_lip.callbacks import CertificationCallback
+from deel_style_lip.certificates import targets
+from deel_style_lip.core.layer import serializable
+from deel_style_lip.data import pipelines
+from deel_style_lip.export import saved_model
+from deel_style_lip.layers import FrobeniusDense, SpectralDense
+from deel_style_lip.losses.base import LipschitzLoss, ours
+from deel_style_lip.metrics import SignAccuracy
+from deel_style_lip.program import stock_model
+from deel_style_lip.user_io import arguments, files
+
+_DENSE = (FrobeniusDense, SpectralDense, keras.layers.Dense)
+_SAVED_MODEL = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
+_METRICS = ("metrics", "weighted_metrics")
+
+
+class _Container(program.ScaledContainer, program.AnyWorkers, program.HoldsKernels):
+    """What the two share. It comes before the Keras class in the method order."""
+
+    def _configure(self, k_coef_lip: float, metadata: dict[str, Any] | None) -> None:
+        self.k_coef_lip = arguments.positive_number("k_coef_lip", k_coef_lip)
+        self._metadata = json.dumps(metadata or {})  # as text, which Keras does not track
+
+    @property
+    def metadata(self) -> dict[str, Any]:
+        """A copy of the JSON data that is saved with the model."""
+        return json.loads(self._metadata)
+
+    def condense(self: Any) -> None:
+        """Overwrites each layer's free weights with the constrained ones."""
+        program.condense(self)
+
+    def vanilla_export(self) -> keras.Model:
+        """See `deel_style_lip.vanilla_export`."""
+        return stock_model.vanilla_export(self)
+
+    def export(
+        self,
+        filepath: Any,
+        format: str = "tf_saved_model",
+        verbose: bool | None = None,
+        input_signature: Any = None,
+        **kwargs: Any,
+    ) -> None:
+        """Keras's `export`, of the `vanilla_export`. For radii too, use `export_saved_model`.
+
+        A failed write leaves an earlier local SavedModel, LiteRT or ONNX file whole.
+        """
+        plain, name = self.vanilla_export(), os.fspath(filepath)
+        plain(plain.input)  # Keras writes no ONNX file of a model that was never called
+        others = {entry.name for entry in Path(name).glob("*")} - _SAVED_MODEL
+        if format not in ("tf_saved_model", "litert", "onnx") or "://" in name or others:
+            plain.export(filepath, format, verbose, input_signature, **kwargs)
+            return
+        with files.staged(name) as draft, saved_model.os_errors():
+            plain.export(str(draft), format, False, input_signature, **kwargs)
+        if verbose is None or verbose:
+            print(f"Saved artifact at '{name}'.")
+
+    def compile(self: Any, *args: Any, **kwargs: Any) -> None:
+        """Keras's `compile`. Under a binary loss of ours, `"accuracy"` is `SignAccuracy`.
+
+        Raises:
+            ValueError: if a provable metric assumes a constant that the layers do not keep.
+        """
+        given = inspect.signature(self._keras("compile")).bind(*args, **kwargs).arguments
+        for key in _METRICS:
+            targets.check_metrics(self, given.get(key))
+        self._compile(given)
+
+    def compile_from_config(self: Any, config: dict[str, Any]) -> None:
+        """Keras does not restore the optimizer of a model that overrides `compile`.
+
+        The weights are not loaded yet, so the metrics' assumptions cannot be checked here.
+        """
+        self._compile(keras.saving.deserialize_keras_object(config))
+        if self.optimizer is not None and self.built:
+            self.optimizer.build(self.trainable_variables)
+
+    def fit(self: Any, *args: Any, **kwargs: Any) -> keras.callbacks.History:
+        """Keras's `fit`. Labels in an array are checked before the first step.
+
+        In `class_weight`, 0 and −1 both name the negative class, however the labels spell it.
+        """
+        fit_model = self._keras("fit")
+        given = inspect.signature(fit_model).bind(*args, **kwargs).arguments
+        loss, y = self.loss if self.compiled else None, given.get("y")
+        if isinstance(loss, LipschitzLoss) and isinstance(y, np.ndarray) and self._output_width():
+            y = np.unique(y) if y.shape[1:] in ((), (1,)) else y  # not a row for each sample
+            loss.decode(y, self._output_width())
+        if isinstance(loss, LipschitzLoss) and (weights := given.get("class_weight")):
+            negative = weights.get(0, weights.get(-1, 1.0))
+            given["class_weight"] = {-1: negative, 0: negative, **weights}
+            if self._output_width() == 1:
+                given["x"] = pipelines.with_binary_labels(given.get("x"))
+        if isinstance(given.get("callbacks"), list | tuple):
+            given["callbacks"] = sorted(
+                given["callbacks"], key=lambda c: not isinstance(c, CertificationCallback)
+            )
+        return fit_model(**given)
+
+    def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:
+        """Keras's `save`. A failed write leaves an earlier `.keras` file whole."""
+        self._write("save", ".keras", filepath, overwrite, *args, **kwargs)
+
+    def save_weights(
+        self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any
+    ) -> None:
+        """Keras's `save_weights`. A failed write leaves an earlier `.weights.h5` file whole."""
+        self._write("save_weights", ".weights.h5", filepath, overwrite, *args, **kwargs)
+
+    def get_config(self) -> dict[str, Any]:
+        config = self._keras("get_config")()
+        return {**config, "k_coef_lip": self.k_coef_lip, "metadata": self.metadata}
+
+    def _compile(self: Any, given: dict[str, Any]) -> None:
+        loss = given.get("loss")
+        if isinstance(loss, LipschitzLoss) and (not loss.multiclass or self._output_width() == 1):
+            for key in given.keys() & _METRICS:
+                given[key] = keras.tree.map_structure(_by_sign, given[key])
+        self._keras("compile")(**given)
+        program.carry_variables(
+            self, [variable for part in ours(loss) for variable in part.variables]
+        )
+
+    def _output_width(self: Any) -> int | None:
+        """The number of logits of a model with one output, if that is known yet."""
+        if not self.built and self.layers and isinstance(self.layers[-1], _DENSE):
+            return self.layers[-1].units
+        shape = getattr(self, "output_shape", None)
+        return (shape[-1] if len(shape) > 1 else 1) if isinstance(shape, tuple) else None
+
+    def _write(
+        self, method: str, suffix: str, path: Any, overwrite: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        write = self._keras(method)
+        name = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
+        one_local_file = name.endswith(suffix) and "://" not in name and not (args or kwargs)
+        if not (one_local_file and overwrite):
+            write(path, overwrite, *args, **kwargs)
+            return
+        with files.staged(path) as draft:
+            write(str(draft))
+
+    def _keras(self, method: str) -> Callable[..., Any]:
+        return getattr(super(), method)
+
+
+@serializable
+class Sequential(_Container, keras.Sequential):
+    """A `keras.Sequential` with `condense()`, `vanilla_export()` and a model-wide constant.
+
+    Args:
+        layers: the layers, which can also be added one at a time with `add`.
+        name: the model's name.
+        k_coef_lip: a factor on the model's output, which should then be logits.
+        trainable: whether the weights are trained.
+        metadata: JSON data to save with the model.
+
+    >>> from deel_style_lip import layers, lipschitz_bound
+    >>> model = Sequential([keras.Input((4,)), layers.SpectralDense(2)], k_coef_lip=3)
+    >>> round(lipschitz_bound(model).value, 4)
+    3.0
+    """
+
+    def __init__(
+        self,
+        layers: list[Any] | None = None,
+        name: str | None = None,
+        k_coef_lip: float = 1.0,
+        *,
+        trainable: bool = True,
+        metadata: dict[str, Any] | None = None,
+    ) -> None:
+        super().__init__(layers, trainable=trainable, name=name)
+        self._configure(k_coef_lip, metadata)
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Sequential":
+        model = super().from_config(config, custom_objects)
+        model._configure(config["k_coef_lip"], config["metadata"])
+        return model
+
+
+@serializable
+class Model(_Container, keras.Model):
+    """A functional `keras.Model(inputs, outputs)`, with the additions of `Sequential`."""
+
+    def __init__(
+        self,
+        *args: Any,
+        k_coef_lip: float = 1.0,
+        metadata: dict[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        if len(args) + len({"inputs", "outputs"} & kwargs.keys()) != 2:
+            raise TypeError(
+                "deel_style_lip.Model takes `inputs` and `outputs`. A model with a `call` of its "
+                "own cannot be bounded: write it with the functional API."
+            )
+        super().__init__(*args, **kwargs)
+        self._configure(k_coef_lip, metadata)
+
+
+def _by_sign(metric: Any) -> Any:
+    return SignAccuracy(metric) if metric in ("accuracy", "acc") else metric

@@ -1,0 +1,1 @@
+"""What comes from users and goes back to them: argument checks, numbers as text, and files."""
