@@ -24,22 +24,20 @@ from deel_style_lip import (
     transport,
 )
 from deel_style_lip.backend.native import NativeStatus, native_status
-from deel_style_lip.certificates.bounds import (
-    LipschitzBound,
-    UnboundedError,
-    lipschitz_bound,
-    register_rule,
-)
-from deel_style_lip.certificates.certification import Certificate, certify
+from deel_style_lip.certificates.bounds import LipschitzBound
+from deel_style_lip.certificates.certification import Certificate, Certifier, certify
 from deel_style_lip.certificates.estimates import (
     LipschitzEstimate,
     estimate_convolution_factor,
     estimate_lipschitz,
 )
+from deel_style_lip.certificates.proof import lipschitz_bound
 from deel_style_lip.certificates.singular_values import SingularValues, singular_values
 from deel_style_lip.core.layer import Gain, LipschitzLayer
 from deel_style_lip.export.converters import export_litert, export_onnx
 from deel_style_lip.export.saved_model import export_saved_model
+from deel_style_lip.program.lowering import UnboundedError
+from deel_style_lip.program.rules import register_rule
 from deel_style_lip.program.stock_model import vanilla_export
 from deel_style_lip.report import Report, audit
 from deel_style_lip.training.containers import Model, Sequential
@@ -50,6 +48,7 @@ __version__ = importlib.metadata.version("deel_style_lip")
 
 __all__ = [
     "Certificate",
+    "Certifier",
     "Gain",
     "LipschitzBound",
     "LipschitzEstimate",

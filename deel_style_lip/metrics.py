@@ -1,20 +1,24 @@
 """Metrics for models trained with a margin. None depends on how the data is batched.
 
-The provable ones are monitors: they take the model's constant on trust, and leave out rounding.
-`certify` proves it, and its radii are never smaller beyond that rounding.
+The provable ones are monitors: they assume a constant, and leave out rounding. In a compiled model
+they refuse to run unless its layers keep that constant.
 """
 
 import abc
 import math
+import weakref
 from typing import Any, ClassVar
 
 import keras
 from keras import ops
 
-from deel_style_lip.backend import Tensor
-from deel_style_lip.core.layer import PACKAGE, serializable
+from deel_style_lip import backend
+from deel_style_lip.backend import Tensor, internals
+from deel_style_lip.certificates import targets
+from deel_style_lip.core.layer import PACKAGE, ScaledContainer, serializable
 from deel_style_lip.data import labels
 from deel_style_lip.linalg import scores
+from deel_style_lip.program.heads import by_output
 from deel_style_lip.user_io import arguments
 
 __all__ = [
@@ -27,6 +31,7 @@ __all__ = [
     "SignAccuracy",
 ]
 
+_SLACK = 1 + 1e-4  # for constants that are rounded up
 # For the names that a loss has too.
 _serializable_apart = keras.saving.register_keras_serializable(f"{PACKAGE}.metrics")
 
@@ -73,6 +78,32 @@ class Provable(_PerSample):
         super().__init__(**kwargs)
         self.lip_const = arguments.positive_number("lip_const", lip_const)
         self.disjoint_neurons = bool(disjoint_neurons)
+        self._checked: weakref.WeakSet[keras.Model] = weakref.WeakSet()
+
+    @backend.without_autograph
+    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
+        model = internals.running_model()
+        # This package's containers have checked their metrics in `compile`.
+        if not (model is None or isinstance(model, ScaledContainer) or model in self._checked):
+            with backend.eagerly():
+                for metrics in internals.compiled_metrics(model):
+                    check_assumptions(model, metrics)
+            self._checked.add(model)
+        super().update_state(y_true, y_pred, sample_weight)
+
+    def fault(self, target: targets.Target) -> str | None:
+        """Why an output that keeps this target does not meet the assumption."""
+        if target.free:
+            return f"nothing holds the constant of layer {target.free!r} while it trains"
+        if target.probability and not self.multiclass:
+            return "it reads the sign of a logit, and the model ends in a probability"
+        lead = min(2 * target.each, math.sqrt(2) * target.whole) if self.multiclass else target.each
+        if lead <= self.slope * _SLACK:
+            return None
+        if 2 * self.lip_const * _SLACK >= lead and self.multiclass:
+            return "the model keeps that only for each output alone: pass `disjoint_neurons=True`"
+        needed = self.lip_const * lead / self.slope
+        return f"the model's layers keep only {needed:.5g}: pass that as `lip_const`"
 
     @property
     def slope(self) -> float:
@@ -230,6 +261,30 @@ class MulticlassKR(KR):
     """`KR` of each class against the rest, averaged over the classes."""
 
     multiclass = True
+
+
+def check_assumptions(model: keras.Model, metrics: Any) -> None:
+    """Raises `ValueError` if a provable metric assumes a constant that the model does not keep."""
+    if not (provable := _provable(metrics)):
+        return
+    try:
+        kept = targets.targets(model)
+    except ValueError as error:
+        raise type(error)(f"{provable[0].name} assumes a constant of the model. {error}") from None
+    for target, own in zip(kept, by_output(model, metrics), strict=True):
+        for metric in _provable(own):
+            if fault := metric.fault(target):
+                raise ValueError(
+                    f"{metric.name} assumes `lip_const={metric.lip_const:g}`, but {fault}. "
+                    "`CertificationCallback` measures the constant instead of assuming it."
+                )
+
+
+def _provable(metrics: Any) -> list[Provable]:
+    leaves = keras.tree.flatten(metrics)
+    classes: list[Any] = [m for m in leaves if isinstance(m, type) and issubclass(m, Provable)]
+    made = [*leaves, *(kind() for kind in classes)]  # Keras takes a class for its default instance
+    return [metric for metric in made if isinstance(metric, Provable)]
 
 
 def _decoded(metric: Any, y_true: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -17,7 +17,7 @@ from keras import ops
 
 from deel_style_lip import backend
 from deel_style_lip.certificates import bounds
-from deel_style_lip.program import stock_model
+from deel_style_lip.program import lowering, stock_model
 from deel_style_lip.user_io import arguments
 
 SLACK = 1 + 1e-5  # for float32
@@ -88,7 +88,7 @@ class _Subject:
                 f"A sample may have {_MOST_ENTRIES} values on each side of the layer, but has "
                 f"{sum(self.widths)} and {self.outputs}. Pass a smaller `input_shape`."
             )
-        bounds.lipschitz_bound(self.model)  # refuses a layer with no rule
+        lowering.lower(self.model)  # refuses a layer with no rule
 
     def weight_states(self) -> Iterator[str]:
         """Moves the weights through several states, and ends on large random ones."""
@@ -107,7 +107,8 @@ class _Subject:
             yield f"{name} weights"
 
     def check_bound(self, state: str, limit: float) -> None:
-        bound = bounds.lipschitz_bound(self.model).value
+        program = lowering.lower(self.model)  # `check_one_function` compares it with the layer
+        bound = bounds.Constants(program).bound(program).value
         _require(bound <= limit * SLACK, f"With {state}, the bound is {bound}, above {limit}.")
         x, other = self._samples(), self._samples()
         y, other_y = self._rows(x), self._rows(other)

@@ -3,6 +3,7 @@
 import hashlib
 import importlib.metadata
 import time
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +11,11 @@ import keras
 import numpy as np
 
 import deel_style_lip as lip
-from deel_style_lip import program, recipes
+from deel_style_lip import recipes
 from deel_style_lip.certificates import classifier
 from deel_style_lip.data import Dataset, Encoding, sources
 from deel_style_lip.export import saved_model
+from deel_style_lip.program import lowering
 from deel_style_lip.report import document, requirements
 from deel_style_lip.user_io import files
 from deel_style_lip.user_io.formatting import downward, percent
@@ -102,6 +104,8 @@ def certify(
     classes: list[str] | None,
     plot: Path | None,
     divide_by: float | None,
+    task: str | None,
+    float32: bool,
     overwrite: bool,
 ) -> int:
     required = requirements.parsed(require)
@@ -112,7 +116,7 @@ def certify(
     if plot:
         files.check_free(plot, overwrite)
     loaded, metadata = _load_model(model)
-    tensor, outputs = classifier.ends(program.trace(loaded), loaded.name)
+    tensor, outputs = classifier.ends(lowering.lower(loaded))
     shape = tensor.shape
     size = shape[1:3] if len(shape) in (3, 4) and None not in shape[1:3] else None
     source = _load_data(data, image_size=size, test_only=True)
@@ -126,7 +130,9 @@ def certify(
         epsilon = [metadata["epsilon"]]
     epsilons = list(dict.fromkeys([*(epsilon or []), *(item.epsilon for item in required)]))
 
-    certificate = lip.certify(loaded, x, y, norm=norm)
+    certificate = lip.certify(loaded, x, y, norm=norm, task=task, float32=float32)
+    if certificate.subject != repr(loaded.name):
+        print(f"The radii hold for {certificate.subject}.")
     print(units)
     _report(certificate, epsilons, "test samples" if source.test else "samples")
     verdicts = [item.verdict(certificate) for item in required]
@@ -158,17 +164,22 @@ def certify(
             classes=encoding.classes,
             attacked=attacked,
             notes=notes,
+            task=task,
+            float32=float32,
             picture_shape=split.x.shape[1:] if x.ndim == 2 else None,
         ).save(report, overwrite=overwrite)
         print(f"Wrote {report} and {report.with_suffix('.json')}")
     return 0 if all(verdict["met"] for verdict in verdicts) else _NOT_MET
 
 
-def export(model: Path, out: Path, overwrite: bool) -> None:
+def export(
+    model: Path, out: Path, classes: list[str] | None, task: str | None, overwrite: bool
+) -> None:
     if out.suffix.lower() in (".keras", ".h5"):
         raise ValueError(f"{out}: an export is a SavedModel's folder, or a .tflite or .onnx file.")
     loaded, metadata = _load_model(model)
-    _EXPORTS.get(out.suffix.lower(), lip.export_saved_model)(loaded, out, overwrite=overwrite)
+    write = _EXPORTS.get(out.suffix.lower(), lip.export_saved_model)
+    write(loaded, out, overwrite=overwrite, task=task, classes=classes)
     print(_units(metadata))
     print(f"Wrote {out}: it takes `inputs`, and returns logits, prediction and radius.")
 
@@ -222,5 +233,9 @@ def _load_data(name: str, **options: Any) -> Dataset:
 
 
 def _load_model(path: Path) -> tuple[keras.Model, dict[str, Any]]:
-    model = lip.load_model(path, compile=False)
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Keras's are about the optimizer's state
+            model = lip.load_model(path)  # with its loss, which tells what the outputs are
+    except ValueError:
+        model = lip.load_model(path, compile=False)  # a user's own loss or metric is not at hand
     return model, model.metadata if isinstance(model, lip.Sequential | lip.Model) else {}

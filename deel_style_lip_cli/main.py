@@ -61,6 +61,17 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--traceback", action="store_true", help="show logs and full errors")
         if name in ("certify", "export"):
             sub.add_argument("model", type=Path, help="a .keras file")
+            sub.add_argument(
+                "--classes",
+                nargs="+",
+                metavar="NAME",
+                help="the labels, in the order of the outputs",
+            )
+            sub.add_argument(
+                "--task",
+                choices=("classes",),
+                help="say that the model chooses one class, where its loss suggests otherwise",
+            )
         if name in ("train", "certify"):
             sub.add_argument(
                 "--divide-by",
@@ -122,7 +133,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="how many inputs the report attacks (default: 16 to 1,000, by the model's size)",
     )
-    add("--classes", nargs="+", metavar="NAME", help="the labels, in the order of the outputs")
+    add("--float32", action="store_true", help="certify the float32 export of a 16-bit model")
     add("--plot", type=Path, metavar="FILE", help="draw certified accuracy against radius")
 
     add = command("export", "write a model to serve, which returns logits, prediction and radius")

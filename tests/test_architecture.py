@@ -9,9 +9,10 @@ ROWS = [
     {"linalg", "data"},
     {"core"},
     {"program"},
-    {"layers", "losses", "constraints", "regularizers", "metrics"},
+    {"losses", "constraints", "regularizers"},
+    {"layers"},
     {"certificates", "activations", "initializers"},
-    {"export", "callbacks", "attacks", "testing"},
+    {"export", "callbacks", "attacks", "metrics", "testing"},
     {"training"},
     {"dro", "model", "models", "transport"},
     {"recipes", "report"},
@@ -43,4 +44,4 @@ def test_backends_and_keras_internals_stay_in_their_files():
 
     assert users("tensorflow.") == {"backend", "data", "export"}
     assert users("jax.") == {"backend"}
-    assert users("keras.src.") == {"program"}
+    assert users("keras.src.") == {"backend"}

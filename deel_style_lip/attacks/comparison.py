@@ -85,13 +85,14 @@ def attack(
     bounds: Bounds = None,
     effort: float = 1.0,
     batch_size: int | None = None,
+    task: str | None = None,
 ) -> AttackResult:
     """Certifies each prediction, and searches for the smallest L2 change that alters it.
 
     The attacks use no randomness. At the default effort the four take about 500 gradients.
 
     Args:
-        model, x, y, batch_size: as for `certify`.
+        model, x, y, batch_size, task: as for `certify`.
         attacks: some of `"deepfool"`, `"fgm"`, `"pgd"` and `"cw"` (Carlini-Wagner).
         bounds: the range that inputs must stay in, such as `(0, 1)`. By default there is none, as
             there is none for a certificate.
@@ -104,7 +105,7 @@ def attack(
     >>> attack(model, [[3.0, 1.0]], attacks="deepfool").distances.round(3)
     array([1.414])
     """
-    return attack_function(RadiusFunction(model), x, y, attacks, bounds, effort, batch_size)
+    return attack_function(RadiusFunction(model, task), x, y, attacks, bounds, effort, batch_size)
 
 
 def attack_function(
@@ -121,11 +122,11 @@ def attack_function(
     names = [attacks] if isinstance(attacks, str) else list(attacks)
     names = [arguments.one_of("attacks", name, ATTACKS) for name in names or [""]]
     effort = arguments.positive_number("effort", effort)
-    with tracing.private_graph():
+    with tracing.custom_ops(True):
         logits = backend.compiled(function.logits, function.input_shape, function.dtype)
     found, examples, classes = [], [], []
     distances: dict[str, list[np.ndarray]] = {name: [] for name in names}
-    for inputs, _, batch in certification.certified_batches(function, x, y, batch_size):
+    for (inputs, *_), _, batch in certification.certified_batches(function, x, y, batch_size):
         with backend.full_precision():
             limits = checked_bounds(bounds, inputs)
             target = searches.Target(logits, inputs, batch.predictions, limits)

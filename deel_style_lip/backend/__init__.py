@@ -1,4 +1,7 @@
-"""The few things that `keras.ops` leaves to the backend: TensorFlow's way and JAX's."""
+"""What differs between TensorFlow and JAX, the native ops, and all use of private API.
+
+This module holds the few things that `keras.ops` leaves to the backend.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -27,6 +30,11 @@ else:
 def without_autograph(function: Callable[P, T]) -> Callable[P, T]:
     """Keeps `tf.function` from rewriting code that needs no rewriting. Keras's own is exempt."""
     return tf.autograph.experimental.do_not_convert(function) if TENSORFLOW else function
+
+
+def eagerly() -> contextlib.AbstractContextManager[Any]:
+    """Computes real values inside, even while a function is being traced."""
+    return tf.init_scope() if TENSORFLOW else jax.ensure_compile_time_eval()
 
 
 def compiled(function: Callable[[Tensor], T], shape: Shape, dtype: str) -> Callable[[Tensor], T]:
@@ -72,6 +80,11 @@ def at_least_float32(dtype: str) -> str:
     return "float64" if dtype == "float64" else "float32"
 
 
+def export_dtype(dtype: str) -> str:
+    """`at_least_float32` for floats. Other types stay as they are."""
+    return at_least_float32(dtype) if keras.backend.is_float_dtype(dtype) else dtype
+
+
 def widened(tensor: Tensor) -> Tensor:
     """A backend tensor of float32, or of float64 if it was that already."""
     tensor = ops.convert_to_tensor(tensor)
@@ -110,11 +123,16 @@ def in_float64(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     return exact + (rough - ops.stop_gradient(rough))
 
 
+def highest_precision() -> contextlib.AbstractContextManager[None]:
+    """Asks for full float32 in the products that are traced inside. TensorFlow's cannot ask."""
+    return contextlib.nullcontext() if TENSORFLOW else jax.default_matmul_precision("highest")
+
+
 @contextlib.contextmanager
 def full_precision() -> Iterator[None]:
     """Turns TF32 off for whatever runs inside."""
     if not TENSORFLOW:
-        with jax.default_matmul_precision("highest"):
+        with highest_precision():
             yield
         return
     enabled = tf.config.experimental.tensor_float_32_execution_enabled()

@@ -15,7 +15,9 @@ from deel_style_lip.backend import Tensor, native, tracing
 
 def _usable(x: Tensor) -> bool:
     return (
-        tracing.is_private() and backend.dtype_of(x) in ("float32", "float64") and native.on_cpu()
+        tracing.custom_ops_allowed()
+        and backend.dtype_of(x) in ("float32", "float64")
+        and native.on_cpu()
     )
 
 

@@ -1,7 +1,5 @@
 """Loads the native op, and decides for each call whether it or its portable twin runs."""
 
-import contextlib
-import contextvars
 import dataclasses
 import functools
 import os
@@ -12,12 +10,11 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from deel_style_lip import backend
-from deel_style_lip.backend import scopes
+from deel_style_lip.backend import internals, tracing
 from deel_style_lip.user_io import arguments
 
 if backend.TENSORFLOW:
     import tensorflow as tf
-    from tensorflow.python.saved_model.save_context import in_save_context
 
 T = TypeVar("T")
 SETTING = "DEEL_STYLE_LIP_NATIVE"
@@ -30,7 +27,6 @@ _GPU_REMEDY = (
     "To build them for this machine, install nvcc and run "
     "`pip install --no-build-isolation --force-reinstall --no-deps --no-cache-dir <its source>`."
 )
-_stock_graph = contextvars.ContextVar("stock_graph", default=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,11 +67,6 @@ def native_status() -> NativeStatus:
     return NativeStatus(library is not None, reason, library and _gpu_library())
 
 
-def stock_graph(wanted: bool = True) -> contextlib.AbstractContextManager[None]:
-    """Keeps the native op out of the graphs traced inside, which may be exported later."""
-    return scopes.setting(_stock_graph, wanted or _stock_graph.get())
-
-
 def dispatch(
     native: Callable[[Any], T],
     twin: Callable[[], T],
@@ -88,7 +79,7 @@ def dispatch(
     """
     if not native_status().active:
         return twin()
-    if not tf.executing_eagerly() and (_stock_graph.get() or in_save_context()):
+    if not tf.executing_eagerly() and not tracing.custom_ops_allowed(default=True):
         return twin()
     devices = ["CPU"]
     if gpu_trial and _gpu_libraries() and _gpus():
@@ -104,12 +95,12 @@ def dispatch(
     # Decided when the graph is placed, not now: XLA and other devices get the twin, even from a
     # function that was first traced for the CPU.
     branches = dict.fromkeys(devices, lambda: native(library))
-    return tf.__internal__.execute_fn_for_device(branches, twin)
+    return internals.by_device(branches, twin)
 
 
 def on_cpu() -> bool:
-    """Whether the ops may be used here, and no GPU could run a stock op in their place."""
-    return native_status().active and not (_gpus() or _stock_graph.get())
+    """Whether the ops are loaded, and no GPU could run a stock op in their place."""
+    return native_status().active and not _gpus()
 
 
 def thread_count() -> int:

@@ -1,30 +1,41 @@
-"""Which graphs stay private, and so may hold what an export must not; and keeping graphs small."""
+"""Whether the graph being traced may hold custom ops, and a way to keep graphs small."""
 
 import contextlib
 import contextvars
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 from deel_style_lip import backend
-from deel_style_lip.backend import Tensor, native, scopes
+from deel_style_lip.backend import Tensor, internals
 
 if backend.TENSORFLOW:
     import tensorflow as tf
-    from tensorflow.python.saved_model.save_context import in_save_context
+
+T = TypeVar("T")
 
 _NOT_INLINED = {"_noinline": True}
-_private = contextvars.ContextVar("private_graph", default=False)
+_custom_ops = contextvars.ContextVar[bool]("custom_ops")
 
 
-def private_graph(wanted: bool = True) -> contextlib.AbstractContextManager[None]:
-    """Says that what is traced inside is only ever run here: a step of training, say."""
-    return scopes.setting(_private, wanted or _private.get())
+@contextlib.contextmanager
+def setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+    """Gives a context variable a value inside a `with` block."""
+    token = variable.set(value)
+    try:
+        yield
+    finally:
+        variable.reset(token)
 
 
-def is_private() -> bool:
-    """Whether this is inside a `private_graph` of TensorFlow."""
-    return backend.TENSORFLOW and _private.get() and not in_save_context()
+def custom_ops(allowed: bool) -> contextlib.AbstractContextManager[None]:
+    """Allows custom ops in a graph that only runs here, or forbids them in one to be exported."""
+    return setting(_custom_ops, allowed)
+
+
+def custom_ops_allowed(default: bool = False) -> bool:
+    """What the nearest `custom_ops` says, or `default`. A SavedModel never holds one."""
+    return backend.TENSORFLOW and _custom_ops.get(default) and not internals.is_being_saved()
 
 
 def rarely_run(method: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Tensor], Tensor]:
@@ -35,22 +46,23 @@ def rarely_run(method: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Tensor
     """
 
     @functools.lru_cache(64)
-    def traced(owner: Any, spec: Any, with_native: bool, tf32: bool) -> Callable[[Tensor], Tensor]:
-        del tf32  # it only keys the cache: the method asks for itself
-
+    def traced(owner: Any, spec: Any, allowed: bool, *_: Any) -> Callable[[Tensor], Tensor]:
         def body(x: Tensor) -> Tensor:
-            with native.stock_graph(not with_native):
+            with custom_ops(allowed):
                 return method(owner, x)
 
         return tf.function(body, [spec], autograph=False, experimental_attributes=_NOT_INLINED)
 
     @functools.wraps(method)
     def call(owner: Any, x: Tensor) -> Tensor:
+        from deel_style_lip.backend import native  # which imports this module
+
         if not (backend.TENSORFLOW and backend.is_traced(x)):
             return method(owner, x)
         spec = tf.TensorSpec([None] * len(x.shape), x.dtype)
-        with_native = is_private() and native.native_status().active
-        result = traced(owner, spec, with_native, backend.tf32_possible())(x)
+        allowed = custom_ops_allowed() and native.native_status().active
+        # TF32 only keys the cache: the method asks about it for itself.
+        result = traced(owner, spec, allowed, backend.tf32_possible())(x)
         result.set_shape(x.shape)
         return result
 

@@ -17,19 +17,24 @@ class CertificationCallback(keras.callbacks.Callback):
     The logs gain `certified_accuracy@<epsilon>` for each radius, such as `certified_accuracy@0.3`,
     and `certified_accuracy` for the first. `EarlyStopping` and `ModelCheckpoint` can monitor any
     of them with `mode="max"`. Our models run this callback before all others; with a plain Keras
-    model, list it before those that read it.
+    model, list it before those that read it. Under a 16-bit policy it certifies the float32 export.
 
     Args:
         data: `(x, y)`, or a batched dataset of such pairs.
         epsilons: one radius or several, in the units of the model's input.
-        batch_size: as for `certify`.
+        batch_size, task: as for `certify`.
 
     Attributes:
         certificate: that of the latest epoch.
     """
 
     def __init__(
-        self, data: Any, epsilons: float | Iterable[float], *, batch_size: int | None = None
+        self,
+        data: Any,
+        epsilons: float | Iterable[float],
+        *,
+        batch_size: int | None = None,
+        task: str | None = None,
     ) -> None:
         super().__init__()
         listed: Any = [epsilons] if isinstance(epsilons, numbers.Real) else epsilons
@@ -43,15 +48,17 @@ class CertificationCallback(keras.callbacks.Callback):
                 f"in every epoch, but received this {type(data).__name__}."
             )
         self.data = tuple(data) if paired else (data,)
-        self.batch_size = batch_size
+        self.batch_size, self.task = batch_size, task
         self.certificate: Certificate | None = None
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         if self.model.built:  # refuse a model without a bound now, not after an epoch
-            RadiusFunction(self.model)
+            RadiusFunction(self.model, self.task, float32=True)
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        self.certificate = certify(self.model, *self.data, batch_size=self.batch_size)
+        self.certificate = certify(
+            self.model, *self.data, batch_size=self.batch_size, task=self.task, float32=True
+        )
         if logs is not None:
             shares = [self.certificate.certified_accuracy(epsilon) for epsilon in self.epsilons]
             logs["certified_accuracy"] = shares[0]

@@ -8,10 +8,10 @@ from typing import Any
 
 import keras
 
-from deel_style_lip import program
 from deel_style_lip.backend import summaries
 from deel_style_lip.callbacks.schedules import steps_taken
 from deel_style_lip.certificates import singular_values
+from deel_style_lip.core.layer import condense
 from deel_style_lip.user_io import arguments
 
 
@@ -47,7 +47,7 @@ class CondenseCallback(_Periodic):
         super().__init__(on_epoch, on_batch)
 
     def _act(self) -> None:
-        program.condense(self.model)
+        condense(self.model)
 
 
 class MonitorCallback(_Periodic):

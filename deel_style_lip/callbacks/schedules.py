@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from deel_style_lip import program
+from deel_style_lip.backend import trainer_hooks
 from deel_style_lip.losses import LipschitzLoss
 from deel_style_lip.user_io import arguments
 
@@ -51,7 +51,7 @@ class LossParamScheduler(keras.callbacks.Callback):
                 for value in self.fp.tolist():
                     loss.checks[self.param_name](value)
         self._variables = [getattr(loss, self.param_name) for loss in losses]
-        program.carry_variables(model, self._variables)
+        trainer_hooks.carry_variables(model, self._variables)
         if self._start is not None:
             self._offset, self._start = self._start - steps_taken(model), None
 

@@ -1,29 +1,24 @@
-"""A proven upper bound on the Lipschitz constant of a model."""
+"""The pass that bounds the Lipschitz constant of a program."""
 
 import collections
 import dataclasses
-import functools
 import math
-from collections.abc import Callable, Collection
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-import keras
 import numpy as np
 
-from deel_style_lip import program
-from deel_style_lip.core.layer import Gain
-from deel_style_lip.program import Call, Graph, free_sizes, rules
-from deel_style_lip.program.rules import NoBound
-from deel_style_lip.user_io import arguments
+from deel_style_lip.certificates import folding
+from deel_style_lip.core.layer import Gain, rounded_up
+from deel_style_lip.program import lowering
+from deel_style_lip.program.primitives.affine import Scale
+from deel_style_lip.program.primitives.base import NoBound
+from deel_style_lip.program.primitives.piecewise import copying
+from deel_style_lip.program.steps import Program, Step, Value
 from deel_style_lip.user_io.formatting import upward
 
-T = TypeVar("T")
-
-_registered: dict[Any, rules.Rule] = {}
-
-
-class UnboundedError(ValueError):
-    """A model holds something for which no constant is proven."""
+_SIDE_BY_SIDE = Gain(1.0, stacks=True)
+_FLOAT32 = np.finfo(np.float32)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,7 +26,7 @@ class Share:
     """One call's part in a bound.
 
     Attributes:
-        constant: its own.
+        constant: its own or, if it is bounded together with the calls before it, what it adds.
         cumulative: the bound from the model's input to its output.
         cost: the factor that it puts on the model's bound. In a chain that is its constant. A sum
             adds what it gains over its larger input, and a branch counts by its share of the sum.
@@ -69,145 +64,119 @@ class LipschitzBound:
         return "\n".join([f"Lipschitz bound (L2): {upward(self.value)}", *lines])
 
 
-def lipschitz_bound(model: keras.Layer) -> LipschitzBound:
-    """Proves an upper bound on the L2 Lipschitz constant of a built model or layer.
+def propagate(program: Program, gains: Mapping[Step, Gain]) -> dict[Value, Any]:
+    """The constant from the inputs to each value. The gains may hold floats or tensors."""
 
-    Each constant is computed in float64 from the weights in use, and rounded up. Several inputs,
-    or several outputs, count as one vector.
+    def visit(step: Step, bounds: list[Any]) -> list[Any]:
+        bound = gains[step].of(bounds)
+        if isinstance(bound, float) and (len(bounds) > 1 or gains[step].constant != 1):
+            # Up, for float64's own rounding. NaN comes of 0 times infinity.
+            bound = math.inf if math.isnan(bound) else bound * (1 + len(bounds) * 2.0**-50)
+        return [bound] * len(step.outputs)
 
-    Raises:
-        UnboundedError: if no constant is proven for some layer; see `register_rule`.
-
-    >>> inputs = keras.Input((3,))
-    >>> round(lipschitz_bound(keras.Model(inputs, inputs + 2 * inputs)).value, 5)
-    3.0
-    """
-    traced = program.trace(model)
-    return bound_of(traced, gains_of(traced))
+    return program.interpret([1.0] * len(program.inputs), visit)
 
 
-def register_rule(kind: Any, rule: float | Callable[[Any], float]) -> None:
-    """Declares the constant of a layer class or an activation function. You vouch for it.
-
-    Args:
-        kind: the exact class, or the function.
-        rule: an upper bound on its L2 constant, or a function from the layer to one. It must hold
-            for each sample on its own and, for a layer of several inputs, in each of them.
-    """
-    if isinstance(kind, keras.Layer) or not callable(kind):
-        raise TypeError(f"`kind` must be a layer class or a function, but received {kind!r}.")
-
-    def gain(call: Call) -> Gain:
-        constant = rule(call.operation) if callable(rule) else rule
-        checked = arguments.positive_number(f"the rule for {call.name}", constant, zero=True)
-        return Gain(checked, roundings=None)
-
-    _registered[kind] = gain
+def of_outputs(program: Program, bounds: Mapping[Value, Any]) -> Any:
+    """Several outputs count as one vector."""
+    first, *others = ends = [bounds[value] for value in program.outputs]
+    return _SIDE_BY_SIDE.of(ends) * (1 + len(ends) * 2.0**-50) if others else first
 
 
-def gains_of(traced: Graph, skip: Collection[Call] = ()) -> dict[Call, Gain]:
-    """The proven gain of each call, but for those to `skip`."""
-    for tensor in keras.tree.flatten(traced.inputs):
-        if tensor.ndim < 2 or not keras.backend.is_float_dtype(tensor.dtype):
-            raise UnboundedError(
-                f"Input {tensor.name!r} must be a batch of floats with at least one feature axis, "
-                f"but has dtype {tensor.dtype} and shape {tensor.shape}."
-            )
-    calls = [call for call in traced.calls if call not in skip]
-    found = {call: _refusing(call, _rule) for call in calls}  # before any slow work
-    gains = {call: _refusing(call, functools.partial(_gain, rule)) for call, rule in found.items()}
-    for call in free_sizes.unproven(traced, [call for call in gains if gains[call].broadcasts]):
-        raise _refusal(
-            call,
-            "the unknown sizes of its inputs may differ, and one of size 1 would be broadcast. "
-            "Give the model's input a fixed size",
-        )
-    return gains
-
-
-def bound_of(traced: Graph, gains: dict[Call, Gain]) -> LipschitzBound:
-    incoming: dict[Call, list[float]] = {}
-    outgoing: dict[Call, float] = {}
-
-    def visit(call: Call, bounds: list[float]) -> list[float]:
-        bound = gains[call].of(bounds)
-        if [bound] != bounds:
-            bound *= 1 + len(bounds) * 2.0**-50  # for float64's own rounding
-        incoming[call], outgoing[call] = bounds, math.inf if math.isnan(bound) else bound
-        return [outgoing[call]] * len(call.outputs)
-
-    outputs = traced.run([1.0] * len(keras.tree.flatten(traced.inputs)), visit)
-    value = outputs[0] if len(outputs) == 1 else math.nextafter(math.hypot(*outputs), math.inf)
-    costs = _costs(traced, gains, incoming, outputs)
-    shares = (
-        Share(call.name, _kind_name(call), gains[call].constant, outgoing[call], costs[call])
-        for call in traced.calls
-    )
-    return LipschitzBound(value, tuple(shares))
-
-
-def _costs(
-    traced: Graph, gains: dict[Call, Gain], incoming: dict[Call, list[float]], outputs: list[float]
-) -> dict[Call, float]:
-    """Walks back from the outputs, handing each input its share of the bound."""
-    shares: collections.defaultdict[int, float] = collections.defaultdict(float)
-
-    def hand_back(tensors: list[Any], gain: Gain, bounds: list[float], share: float) -> float:
-        """Returns what the operation gains over its largest input."""
-        largest = max(bounds)
-        sizes = [bound / largest if 0 < largest < math.inf else 1.0 for bound in bounds]
-        parts = (np.multiply(sizes, gain.weights or 1)) ** (2 if gain.stacks else 1)
-        for tensor, part in zip(tensors, parts / (parts.sum() or 1), strict=True):
-            shares[id(tensor)] += share * float(part)
-        return gain.of(sizes)
-
-    hand_back(keras.tree.flatten(traced.outputs), Gain(1.0, stacks=True), outputs, 1.0)
-    costs = {}
-    for call in reversed(traced.calls):
-        share = min(1.0, sum(shares[id(tensor)] for tensor in call.outputs))
-        costs[call] = hand_back(call.inputs, gains[call], incoming[call], share) ** share
-    return costs
-
-
-def _gain(rule: rules.Rule, call: Call) -> Gain:
-    gain = rule(call)
-    if not math.isfinite(gain.constant):
-        raise NoBound("its weights are not finite")
-    return gain
-
-
-def _refusing(call: Call, function: Callable[[Call], T]) -> T:
+def own_gain(step: Step) -> Gain:
+    """The proven gain of a step on its own, with its present weights."""
     try:
-        return function(call)
+        gain = step.primitive.gain(step.inputs[0].shape)
+        if not 0 <= gain.constant < math.inf:
+            raise NoBound("its weights are not finite")
     except NoBound as reason:
-        raise _refusal(call, str(reason)) from None
+        raise lowering.refusal(step.call, reason) from None
+    return dataclasses.replace(gain, constant=float(gain.constant) * copying(step.copies))
 
 
-def _refusal(call: Call, reason: str) -> UnboundedError:
-    return UnboundedError(f"Cannot bound layer {call.name!r} ({_kind_name(call)}): {reason}.")
+class Constants:
+    """The proven constants of a program.
 
+    Attributes:
+        own: the gain of each step on its own.
+        gains: what each step adds to the bound, which is less where it undoes the steps before it.
+        magnified: for the steps that are so undone, how much more than that their errors gain.
+        chains: see `folding.chains`.
+        bounds: the constant from the inputs to each value.
+    """
 
-def _own_gain(call: Call) -> Gain:
-    shapes = [tensor.shape for tensor in call.inputs]
-    return call.operation.gain(shapes if len(shapes) > 1 else shapes[0])
+    def __init__(self, program: Program) -> None:
+        self.own = {step: own_gain(step) for step in program.steps}
+        self.gains, self.chains = dict(self.own), folding.chains(program)
+        self.magnified: dict[Step, float] = collections.defaultdict(lambda: 1.0)
+        for step in program.steps:
+            if step in self.chains:
+                self._fold(self.chains[step])
+            elif pieces := folding.rejoined(program, step):
+                self._rejoin(program, step, *pieces)
+        self.bounds: dict[Value, float] = propagate(program, self.gains)
 
+    def _fold(self, chain: folding.Chain) -> None:
+        *earlier, last = chain.steps
+        if isinstance(chain.map, Scale) and earlier and not _in_range(chain.map.factor):
+            self.magnified[earlier[-1]] = math.inf  # a compiler may multiply the factors first
+        if not chain.tighter:
+            return
+        before = math.prod(self.gains[step].constant for step in earlier)
+        apart = before * self.own[last].constant
+        # Each factor of a scale may have been rounded, and a sum in the kernel may have cancelled.
+        whole = chain.map.gain(last.inputs[0].shape).constant * rounded_up(1) ** len(earlier)
+        if (whole := whole + 1e-12 * apart) < apart:
+            self.gains[last] = Gain(whole / before)
+            for step in earlier:
+                self.magnified[step] *= apart / whole
 
-def _rule(call: Call) -> rules.Rule:
-    training = call.kwargs.get("training")
-    if program.declares_its_gain(call.operation) and not (
-        training and call.operation.differs_in_training
-    ):
-        return _own_gain
-    if training or call.kwargs.get("mask") is not None:
-        raise NoBound("it is called with `training=True` or with a mask")
-    rule = _registered.get(call.kind) or rules.RULES.get(call.kind)
-    if rule is None:
-        raise NoBound(
-            "no Lipschitz constant is known for it. If you can prove one, declare it with "
-            f"`deel_style_lip.register_rule({_kind_name(call)}, constant)`"
+    def _rejoin(self, program: Program, step: Step, origin: Value, copies: int) -> None:
+        """All the steps from `origin` are exact, so its errors pass as its changes do."""
+        bounds = propagate(program.until(*step.inputs), self.gains)
+        apart, whole = (
+            self.own[step].of([bounds[x] for x in step.inputs]),
+            bounds[origin] * copying(copies),
         )
-    return rule
+        if 0 < whole < apart < math.inf:
+            self.gains[step] = Gain(whole / apart * (1 + 2.0**-50), stacks=True)
+
+    def bound(self, program: Program) -> LipschitzBound:
+        """That of the program, or of a part of it that starts at its inputs."""
+        costs = self._costs(program)
+        shares = (
+            Share(
+                call.name,
+                call.kind_name,
+                math.prod(self.gains[step].constant for step in steps),
+                self.bounds[steps[-1].outputs[0]],
+                math.prod(costs[step] for step in steps),
+            )
+            for call, steps in program.by_call()
+        )
+        return LipschitzBound(of_outputs(program, self.bounds), tuple(shares))
+
+    def _costs(self, program: Program) -> dict[Step, float]:
+        """Walks back from the outputs, handing each input its share of the bound."""
+        shares: collections.defaultdict[Value, float] = collections.defaultdict(float)
+
+        def hand_back(values: Sequence[Value], gain: Gain, share: float) -> float:
+            """Returns what the step gains over its largest input."""
+            largest = max(self.bounds[value] for value in values)
+            sizes = [self.bounds[v] / largest if 0 < largest < math.inf else 1.0 for v in values]
+            parts = (np.multiply(sizes, gain.weights or 1)) ** (2 if gain.stacks else 1)
+            for value, part in zip(values, parts / (parts.sum() or 1), strict=True):
+                shares[value] += share * float(part)
+            return gain.of(sizes)
+
+        hand_back(program.outputs, _SIDE_BY_SIDE, 1.0)
+        costs = {}
+        for step in reversed(program.steps):
+            share = min(1.0, sum(shares[value] for value in step.outputs))
+            costs[step] = hand_back(step.inputs, self.gains[step], share) ** share
+        return costs
 
 
-def _kind_name(call: Call) -> str:
-    return getattr(call.kind, "__name__", type(call.kind).__name__)
+def _in_range(factors: np.ndarray) -> bool:
+    sizes = np.abs(factors)
+    return bool(((sizes == 0) | (sizes > _FLOAT32.tiny) & (sizes < _FLOAT32.max)).all())

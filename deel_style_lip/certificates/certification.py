@@ -9,10 +9,10 @@ from typing import Any
 import keras
 import numpy as np
 
+from deel_style_lip.backend import internals
 from deel_style_lip.certificates.bounds import LipschitzBound
 from deel_style_lip.certificates.radii import RadiusFunction
-from deel_style_lip.data import labels
-from deel_style_lip.program import inference
+from deel_style_lip.data import batches, labels
 from deel_style_lip.user_io import arguments, files
 
 NORMS = {"l2": "L2", "l1": "L1", "linf": "L∞"}
@@ -28,7 +28,7 @@ class Certificate:
         predictions: class numbers. With one output, 1 where it is positive, else 0.
         labels: the true class numbers, if they were given.
         bound: the Lipschitz bound of the logits.
-        subject: what the radii hold for: the model, or the float32 export of a 16-bit model.
+        subject: what the radii hold for: the model, or its float32 export.
         norm: `"l2"`, `"l1"` or `"linf"`.
     """
 
@@ -94,7 +94,14 @@ class Certificate:
 
 
 def certify(
-    model: keras.Layer, x: Any, y: Any = None, *, norm: str = "l2", batch_size: int | None = None
+    model: keras.Layer,
+    x: Any,
+    y: Any = None,
+    *,
+    norm: str = "l2",
+    batch_size: int | None = None,
+    task: str | None = None,
+    float32: bool = False,
 ) -> Certificate:
     """Proves, for each input, a radius inside which the model's prediction cannot change.
 
@@ -108,15 +115,79 @@ def certify(
         y: the labels of an array, in any spelling that the losses take.
         norm: `"l1"` and `"linf"` give the radii that follow from those in `"l2"`.
         batch_size: how many inputs to run at once; by default chosen from the model's size.
+        task: `"classes"` says that the prediction is the largest output, or the sign of the only
+            one. It is needed where the model's loss or its sigmoids suggest another reading.
+        float32: whether to certify the float32 export of a model that computes in 16 bits.
+
+    Raises:
+        UnboundedError: if the model holds something that is not understood, or if it does not
+            compute what its layers' rules say on the first inputs and near them.
 
     >>> model = keras.Sequential([keras.Input((2,)), keras.layers.Identity()])
     >>> certify(model, [[3.0, 1.0]]).radii.round(3)
     array([1.414], dtype=float32)
     """
-    norm = arguments.one_of("norm", norm, tuple(NORMS))
-    function = RadiusFunction(model)
-    found = certified_batches(function, x, y, batch_size)
-    return certificate_of(function, [batch.in_norm(norm) for _, _, batch in found], norm)
+    return Certifier(model, norm=norm, batch_size=batch_size, task=task, float32=float32)(x, y)
+
+
+class Certifier:
+    """`certify` for many calls: it bounds the model once, and again only if the model changes.
+
+    Args:
+        model, norm, batch_size, task, float32: as for `certify`.
+
+    >>> certifier = Certifier(keras.Sequential([keras.Input((1,)), keras.layers.Rescaling(2.0)]))
+    >>> [round(float(certifier([[x]]).radii[0]), 3) for x in (1.0, -3.0)]
+    [1.0, 3.0]
+    """
+
+    def __init__(
+        self,
+        model: keras.Layer,
+        *,
+        norm: str = "l2",
+        batch_size: int | None = None,
+        task: str | None = None,
+        float32: bool = False,
+    ) -> None:
+        self._model, self._options = model, (task, float32)
+        self._norm, self._batch_size = arguments.one_of("norm", norm, tuple(NORMS)), batch_size
+        self._lower()
+
+    def __call__(
+        self, x: Any, y: Any = None, *, norm: str | None = None, batch_size: int | None = None
+    ) -> Certificate:
+        """The certificate of these inputs. The keywords replace those of the constructor."""
+        norm = arguments.one_of("norm", norm or self._norm, tuple(NORMS))
+        if self._has_changed():
+            self._lower()
+        size = self._batch_size if batch_size is None else batch_size
+        found = [batch.in_norm(norm) for *_, batch in certified_batches(self._function, x, y, size)]
+        return certificate_of(self._function, found, norm)
+
+    def _lower(self) -> None:
+        self._function = RadiusFunction(self._model, *self._options)
+        self._weights = [np.array(weight) for weight in self._model.weights]
+        self._settings = _settings(self._model)
+
+    def _has_changed(self) -> bool:
+        settings = _settings(self._model)
+        return (
+            len(settings) != len(self._settings)
+            or any(now is not then for now, then in zip(settings, self._settings, strict=True))
+            or not all(map(np.array_equal, (w.numpy() for w in self._model.weights), self._weights))
+        )
+
+
+def _settings(model: keras.Layer) -> list[Any]:
+    """Every layer, and the objects in its public attributes. Of a model, only two count."""
+    layers = internals.all_layers(model)
+    return layers + [
+        value
+        for layer in layers
+        for name, value in vars(layer).items()
+        if (name in ("k_coef_lip", "loss") if isinstance(layer, keras.Model) else name[0] != "_")
+    ]
 
 
 def count_above(radii: np.ndarray, epsilons: np.ndarray) -> np.ndarray:
@@ -143,12 +214,15 @@ class Batch:
 
 def certified_batches(
     function: RadiusFunction, x: Any, y: Any, batch_size: int | None
-) -> Iterator[tuple[np.ndarray, np.ndarray, Batch]]:
-    """Yields the inputs of each batch, their logits and their L2 radii."""
-    for inputs, given, result in inference.over_batches(function, function.graph, x, y, batch_size):
-        truth = None if given is None else labels.class_numbers(given, function.outputs)
-        batch = Batch(result["radius"], result["prediction"], truth, inputs[0].size)
-        yield inputs, result["logits"], batch
+) -> Iterator[tuple[batches.Batch, np.ndarray, Batch]]:
+    """Yields the data of each batch, its logits and its L2 radii."""
+    for given, result in function.runner.over_batches(x, y, batch_size):
+        function.proof.compare_once([given.inputs])
+        truth = (
+            None if given.labels is None else labels.class_numbers(given.labels, function.outputs)
+        )
+        batch = Batch(result["radius"], result["prediction"], truth, given.inputs[0].size)
+        yield given, result["logits"], batch
 
 
 def certificate_of(function: RadiusFunction, found: list[Batch], norm: str = "l2") -> Certificate:

@@ -1,130 +1,125 @@
-"""The parts of a classifier's graph: its logits, and the body and the linear head before them."""
+"""The parts of a classifier's program: its logits, and the body and the linear head before them."""
 
 import dataclasses
 import math
 
-import keras
 import numpy as np
-from scipy.spatial import distance
 
-from deel_style_lip import program
-from deel_style_lip.core.layer import Gain
-from deel_style_lip.program import Call, Graph
-from deel_style_lip.program.rules import activations
+from deel_style_lip.certificates.bounds import Constants
+from deel_style_lip.core.operators import Dense
+from deel_style_lip.linalg import scores
+from deel_style_lip.program.primitives import smooth
+from deel_style_lip.program.primitives.affine import Cast, Contraction, Linear
+from deel_style_lip.program.primitives.base import array
+from deel_style_lip.program.primitives.groups import Softmax
+from deel_style_lip.program.primitives.piecewise import IDENTITY
+from deel_style_lip.program.steps import Program, Step, Value
 
 MOST_CLASSES = 10_000  # the table of distances between classes grows with the square of this
-IDENTITIES = (  # on a tensor of shape (batch, classes)
-    keras.activations.linear,
-    keras.layers.Identity,
-    keras.layers.Dropout,
-    keras.layers.Flatten,
-    keras.layers.Reshape,
-)
+_SIGMOIDS: dict[object, str] = {
+    smooth.FUNCTIONS[name]: name
+    for name in ("sigmoid", "log_sigmoid", "hard_sigmoid", "sparse_sigmoid")
+}
 
 
 @dataclasses.dataclass(frozen=True)
-class Split:
-    """A graph of one output as `scale`·head(body(x)).
+class Head:
+    """The end of a program of one output that is x ↦ x @ `matrix` + bias. It may be empty.
 
     Attributes:
-        head: the last call, if it is x ↦ x @ `matrix` + bias. Otherwise the body is everything.
+        features: its input, at which the body ends.
     """
 
-    body: Graph
-    head: Call | None
-    matrix: np.ndarray | None
-    scale: float
+    features: Value
+    steps: tuple[Step, ...] = ()
+    matrix: np.ndarray | None = None
 
     @classmethod
-    def of(cls, traced: Graph, gains: dict[Call, Gain]) -> "Split":
-        body, scale = without_tail(traced)
-        if not body.calls or (matrix := gains[body.calls[-1]].matrix) is None:
-            return cls(body, None, None, scale)
-        return cls(body.without_last(), body.calls[-1], matrix, scale)
+    def of(cls, program: Program, constants: Constants) -> "Head":
+        (output,) = program.outputs
+        chain = constants.chains.get(program.producers[output]) if program.steps else None
+        if chain and isinstance(chain.map, Linear) and isinstance(chain.map.operator, Dense):
+            return cls(chain.steps[0].inputs[0], chain.steps, array(chain.map.kernel))
+        return cls(output)
+
+    def class_vectors(self) -> np.ndarray:
+        """One column for each class. One output f counts as the two logits (0, f)."""
+        assert self.matrix is not None
+        return np.pad(self.matrix, [(0, 0), (int(self.matrix.shape[1] == 1), 0)])
 
     def class_distances(self, outputs: int) -> np.ndarray:
-        """‖w_t − w_j‖ for all pairs of classes. One output f counts as the two logits (0, f)."""
-        if self.matrix is None and outputs > 1:
-            return np.full((outputs, outputs), math.sqrt(2))
-        vectors = np.ones((1, 1)) if self.matrix is None else self.matrix.T.astype(np.float64)
-        if outputs == 1:
-            vectors = np.concatenate([np.zeros_like(vectors), vectors])
-        return distance.cdist(vectors, vectors) * (1 + vectors.shape[1] * 2.0**-52)
+        """A bound on ‖w_t − w_j‖ for all pairs of classes, or one number for them all."""
+        if self.matrix is None:
+            return np.array(math.sqrt(min(outputs, 2)))
+        vectors = self.class_vectors()
+        slack = (len(vectors) + 4 * len(self.steps) + 4) * 2.0**-51
+        return np.sqrt(scores.squared_distances(vectors.T, vectors, np, slack))
 
 
-def ends(traced: Graph, name: str) -> tuple[keras.KerasTensor, int]:
+def ends(program: Program) -> tuple[Value, int]:
     """The one input of a classifier, and the number of its outputs."""
-    inputs = keras.tree.flatten(traced.inputs)
-    if len(inputs) != 1:
+    if len(program.inputs) != 1:
         raise ValueError(
-            f"A certificate needs one input and one output, but model {name!r} has "
-            f"{len(inputs)} inputs."
+            f"A certificate needs one input and one output, but model {program.name!r} has "
+            f"{len(program.inputs)} inputs."
         )
-    return inputs[0], output_count(traced, name)
+    return program.inputs[0], output_count(program)
 
 
-def output_count(traced: Graph, name: str) -> int:
-    shapes = [output.shape for output in keras.tree.flatten(traced.outputs)]
+def output_count(program: Program) -> int:
+    shapes = [output.shape for output in program.outputs]
     if len(shapes) != 1 or len(shapes[0]) != 2 or not shapes[0][1]:
         raise ValueError(
-            f"A classifier has one output of shape (batch, classes), but model {name!r} has "
-            f"outputs of shape {shapes}."
+            f"A classifier has one output of shape (batch, classes), but model {program.name!r} "
+            f"has outputs of shape {shapes}."
         )
     if shapes[0][1] > MOST_CLASSES:
         raise ValueError(
-            f"At most {MOST_CLASSES} classes can be certified, but model {name!r} has "
+            f"At most {MOST_CLASSES} classes can be certified, but model {program.name!r} has "
             f"{shapes[0][1]}."
         )
     return shapes[0][1]
 
 
-def logits_graph(traced: Graph, outputs: int) -> Graph:
-    """The graph up to a final softmax or sigmoid, which does not change the class."""
-    trimmed, _ = without_tail(traced)
-    if not trimmed.calls:
-        return traced
-    last = trimmed.calls[-1]
-    softmax = last.kind in activations.SOFTMAXES and np.ravel(
-        activations.softmax_axis(last)
-    ).tolist() in ([1], [-1])
-    sigmoids = activations.SIGMOIDS + (activations.CLIPPED_SIGMOIDS if outputs == 1 else ())
-    if softmax and outputs == 1:
-        raise ValueError(f"Layer {last.name!r} is a softmax of one output, which is constant.")
-    if softmax or last.kind in sigmoids:
-        return trimmed.without_last()
-    if outputs == 1:
-        _refuse_probability(trimmed)
-    return traced
+def logits_of(program: Program) -> tuple[Program, str | None]:
+    """The program without a final softmax, or a sigmoid of one output; and the name of that.
+
+    Sigmoids of several outputs stay, since in float32 they can tie logits that are far apart.
+    """
+    outputs, last = output_count(program), program.producers.get(program.outputs[0])
+    while last and (last.primitive is IDENTITY or _widens(last)):
+        last = program.producers.get(last.inputs[0])
+    name = last and _probabilities(last)
+    if last and name in ("softmax", "log_softmax") and outputs == 1:
+        raise ValueError(f"Layer {last.call.name!r} is a softmax of one output, which is constant.")
+    if last and name and ("sigmoid" if outputs == 1 else "softmax") in name:
+        return program.until(*last.inputs), name
+    if outputs == 1 and (source := probabilities_in(program)):
+        raise ValueError(
+            f"The one output comes from the probabilities of {source.call.name!r}, so its "
+            "threshold is not known. End the model with logits, a sigmoid, or a whole softmax."
+        )
+    return program, None
 
 
-def without_tail(traced: Graph) -> tuple[Graph, float]:
-    """Takes off the end what changes no radius: identities, and the models' `k_coef_lip`."""
-    scale = 1.0
-    while traced.calls:
-        last = traced.calls[-1]
-        if last.kind is program.ContainerScale:
-            scale *= last.operation.scale
-        elif last.kind not in IDENTITIES or last.inputs[0].ndim != 2 or last.kwargs.get("training"):
-            break
-        traced = traced.without_last()
-    return traced, scale
-
-
-def _refuse_probability(traced: Graph) -> None:
-    """One output is read by its sign, but a reshaped or merged probability is decided at 0.5."""
-    reaching = set(map(id, keras.tree.flatten(traced.outputs)))
-    for call in reversed(traced.calls):
-        if reaching.isdisjoint(map(id, call.outputs)) or _has_kernel(call):
+def probabilities_in(program: Program, only: str = "") -> Step | None:
+    """A step whose probabilities reach the outputs with no kernel after it, named like `only`."""
+    reaching = set(program.outputs)
+    for step in reversed(program.steps):
+        # A kernel makes new scores of its input, but a constant matrix may only average it.
+        has_kernel = isinstance(step.primitive, Linear | Contraction) and step.call.bare
+        if reaching.isdisjoint(step.outputs) or has_kernel:
             continue
-        if call.kind in activations.PROBABILITIES:
-            raise ValueError(
-                f"The one output comes from the probabilities of {call.name!r}, so its threshold "
-                "is not known. End the model with logits, a sigmoid, or a softmax of all classes."
-            )
-        reaching.update(map(id, call.inputs))
+        if (name := _probabilities(step)) and only in name:
+            return step
+        reaching.update(step.inputs)
+    return None
 
 
-def _has_kernel(call: Call) -> bool:
-    """Whether the call makes new scores of its input. A constant matrix may only average it."""
-    layer = call.operation
-    return isinstance(layer, keras.Layer) and any("kernel" in w.name for w in layer.weights)
+def _probabilities(step: Step) -> str | None:
+    primitive = getattr(step.primitive, "inner", step.primitive)
+    return primitive.kind if isinstance(primitive, Softmax) else _SIGMOIDS.get(primitive)
+
+
+def _widens(step: Step) -> bool:
+    return isinstance(step.primitive, Cast) and step.primitive.dtype == "float64"

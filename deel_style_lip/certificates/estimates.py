@@ -9,10 +9,11 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import backend, program
+from deel_style_lip import backend
 from deel_style_lip.backend import Tensor
 from deel_style_lip.data import batches
 from deel_style_lip.linalg import norms
+from deel_style_lip.program import walk
 from deel_style_lip.user_io import arguments
 
 _STEP = 1e-3  # of a finite difference, as a share of the input's norm
@@ -64,13 +65,13 @@ def estimate_lipschitz(
     """
     iterations = arguments.positive_integer("iterations", iterations)
     batch_size = arguments.positive_integer("batch_size", batch_size)
-    source, *others = keras.tree.flatten(program.declared_inputs(model))
+    source, *others = keras.tree.flatten(walk.declared_inputs(model))
     if others:
         raise ValueError(f"An estimate needs a model with one input, but {model.name!r} has more.")
     dtype = backend.at_least_float32(source.dtype)
 
     def outputs(inputs: Tensor) -> Tensor:
-        results = keras.tree.flatten(program.at_inference(model, inputs))
+        results = keras.tree.flatten(walk.at_inference(model, inputs))
         return ops.concatenate([_rows(ops.cast(y, dtype)) for y in results], axis=1)
 
     step = backend.compiled(
@@ -78,7 +79,7 @@ def estimate_lipschitz(
     )
     found: list[np.ndarray] = []
     done = 0
-    for inputs, _ in batches.stream(x, None, source.shape, lambda _: batch_size):
+    for inputs, *_ in batches.stream(x, None, source.shape, lambda _: batch_size):
         checked = batches.finite(inputs, dtype, done)
         done += len(inputs)
         with backend.full_precision():

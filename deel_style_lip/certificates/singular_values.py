@@ -8,12 +8,14 @@ from typing import Any
 import keras
 import numpy as np
 
-from deel_style_lip import program
+from deel_style_lip.certificates import folding
 from deel_style_lip.core import operators
-from deel_style_lip.layers.kernel import KernelLayer
+from deel_style_lip.core.layer import LipschitzLayer
 from deel_style_lip.linalg import convolution_norm
-from deel_style_lip.program import Call
+from deel_style_lip.program import walk
+from deel_style_lip.program.primitives.affine import Linear
 from deel_style_lip.program.rules import kernels
+from deel_style_lip.program.walk import Call
 
 _MOST_PRODUCTS = 2**31  # for one convolution, over all frequencies: a second or two
 _UNKNOWN_SIZE = 16  # the output pixels per axis that stand for an unknown size
@@ -64,10 +66,9 @@ def singular_values(model: keras.Layer) -> dict[str, SingularValues]:
 def linear_calls(model: keras.Layer, names: Collection[str] | None = None) -> dict[str, Call]:
     """The first call of each dense layer and convolution, or of those that are named."""
     found: dict[str, Call] = {}
-    for call in program.trace(model).calls:
+    for call in walk.trace(model).calls:
         layer = call.operation
-        stock = call.kind in kernels.RULES and isinstance(layer, keras.Layer)
-        if isinstance(layer, KernelLayer) or (stock and not layer.dtype_policy.quantization_mode):
+        if _is_ours(call) or (kernels.has_kernel(call) and not layer.quantization_mode):
             found.setdefault(call.name, call)
     if names is None:
         return found
@@ -82,19 +83,35 @@ def linear_calls(model: keras.Layer, names: Collection[str] | None = None) -> di
 
 def of_call(call: Call) -> SingularValues:
     """For one of `linear_calls`."""
-    layer = call.operation
-    if isinstance(layer, KernelLayer):
-        operator, kernel = layer.operator, layer.effective_kernel()
-    else:
-        operator, kernel = kernels.linear_map(call)
-    return _singular_values(operator, _finite(call, kernel), call.inputs[0].shape)
+    operator, kernel = _linear_map(call)
+    shape = call.inputs[0].shape
+    if getattr(call.operation, "data_format", None) == "channels_first":
+        shape = (shape[0], *shape[2:], shape[1])
+    return _singular_values(operator, kernel, shape)
 
 
 def of_free_kernel(call: Call) -> np.ndarray:
     """Those of the kernel as a matrix, before any constraint, for one of `linear_calls`."""
-    ours = isinstance(call.operation, KernelLayer)
-    kernel = _finite(call, call.operation.kernel if ours else kernels.linear_map(call)[1])
+    kernel = _finite(call, call.operation.kernel) if _is_ours(call) else _linear_map(call)[1]
     return np.linalg.svd(kernel.reshape(-1, kernel.shape[-1]), compute_uv=False)
+
+
+def _is_ours(call: Call) -> bool:
+    return isinstance(call.operation, LipschitzLayer) and call.operation.has_kernel
+
+
+def _linear_map(call: Call) -> tuple[operators.Operator, np.ndarray]:
+    layer = call.operation
+    ours = _is_ours(call)
+    parts = (
+        [(layer.operator.channels_last(), layer.effective_kernel)]
+        if ours
+        else kernels.factors(call)
+    )
+    first, *rest = (Linear(operator, _finite(call, read())) for operator, read in parts)
+    whole = folding.separable(first, *rest) if rest else first
+    assert whole is not None
+    return whole.operator, whole.kernel
 
 
 def _finite(call: Call, kernel: Any) -> np.ndarray:

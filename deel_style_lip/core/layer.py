@@ -1,4 +1,4 @@
-"""What bounds and exports need to know of an operation, and the layers that say it themselves."""
+"""The base of every layer with a known constant, and `Gain`, in which a layer declares it."""
 
 import abc
 import dataclasses
@@ -10,7 +10,7 @@ import keras
 import numpy as np
 
 from deel_style_lip import backend
-from deel_style_lip.backend import Shape, Tensor, native, tracing
+from deel_style_lip.backend import Shape, Tensor, internals, tracing
 from deel_style_lip.user_io import arguments
 
 PACKAGE = "deel_style_lip"  # the prefix of our class names in saved files
@@ -30,9 +30,8 @@ class Gain:
     Attributes:
         constant: a proven upper bound on its L2 Lipschitz constant, in each of its inputs.
         roundings: how many floating-point roundings one output entry goes through, at most,
-            weighted up if a partial result can exceed `constant` times the input. 0 for an
-            operation that only moves or selects values; `None` for as many as its input has
-            entries.
+            weighted up if a partial result can exceed `constant` times the input. 0 says that it
+            only moves or selects values. By default it is as many as the input has entries.
         stacks: whether it sets its inputs side by side, so that their changes add in squares.
         matrix: for x ↦ x @ matrix + bias, the matrix. A last layer that has one gets
             pairwise radii.
@@ -45,7 +44,7 @@ class Gain:
     """
 
     constant: float
-    roundings: int | None = 0
+    roundings: int | None = None
     stacks: bool = False
     matrix: np.ndarray | None = None
     weights: tuple[float, ...] = ()
@@ -57,7 +56,7 @@ class Gain:
         """How far the output can move when the inputs move by `sizes`: floats or tensors."""
         if self.weights:
             sizes = [weight * size for weight, size in zip(self.weights, sizes, strict=True)]
-        if self.stacks:
+        if self.stacks and len(sizes) > 1:
             return self.constant * sum(size * size for size in sizes) ** 0.5
         return self.constant * sum(sizes[1:], sizes[0])
 
@@ -113,7 +112,7 @@ class LipschitzLayer(keras.Layer, metaclass=abc.ABCMeta):
     def frozen(self) -> Callable[[Tensor], Tensor]:
         """`forward` in stock Keras layers and ops, for symbolic and real tensors alike.
 
-        A layer with weights overrides this, to return something that holds a copy of them.
+        A layer with weights must override this, to return something that holds a copy of them.
         """
         return self.forward
 
@@ -124,8 +123,8 @@ class LipschitzLayer(keras.Layer, metaclass=abc.ABCMeta):
         """
 
     def call(self, inputs: Tensor, training: bool | None = False) -> Tensor:
-        # Any other graph may be exported.
-        with tracing.private_graph(training is True), native.stock_graph(not tracing.is_private()):
+        # Any graph but that of a training step may be exported later.
+        with tracing.custom_ops(training is True or tracing.custom_ops_allowed()):
             outputs = self.forward_in_training(inputs) if training else self.forward(inputs)
         return outputs if self.activation is None else self.activation(outputs)
 
@@ -162,6 +161,18 @@ def scaled(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else x * factor
 
 
-def scaling_gain(factor: float) -> Gain:
-    """The gain of `scaled`."""
-    return Gain(1.0) if factor == 1 else Gain(rounded_up(abs(factor)), roundings=1)
+class ScaledContainer:
+    """Mixin: a model multiplies its outputs by `k_coef_lip`."""
+
+    k_coef_lip: float
+
+    def call(self, inputs: Any, training: bool | None = None, mask: Any = None) -> Any:
+        outputs = super().call(inputs, training=training, mask=mask)  # type: ignore[misc]
+        return keras.tree.map_structure(lambda y: scaled(y, self.k_coef_lip), outputs)
+
+
+def condense(model: keras.Layer) -> None:
+    """Condenses each of our layers inside the model, at any depth."""
+    for layer in internals.all_layers(model):
+        if isinstance(layer, LipschitzLayer) and layer.built:
+            layer.condense()

@@ -1,14 +1,18 @@
 """Streams a user's arrays or dataset as checked batches of bounded size."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
 from deel_style_lip.backend import Shape
 
-Batch = tuple[np.ndarray, np.ndarray | None]  # inputs, and labels if there are any
+
+class Batch(NamedTuple):
+    inputs: np.ndarray
+    labels: np.ndarray | None
+    weights: np.ndarray | None
 
 
 def stream(
@@ -24,7 +28,7 @@ def stream(
     """
     pending: list[Batch] = []
     count = 0
-    for inputs, labels in _sources(x, y):
+    for inputs, *others in _sources(x, y):
         start = 0
         while start < inputs.shape[0]:
             sample = sample_shape(tuple(inputs.shape), shape)
@@ -34,16 +38,17 @@ def stream(
                 pending, count = [], 0
             part = slice(start, start + size - count)
             values = np.asarray(inputs[part]).reshape(-1, *sample)
-            pending.append((values, None if labels is None else np.asarray(labels[part])))
+            labels, weights = (None if v is None else np.asarray(v[part]) for v in others)
+            pending.append(Batch(values, labels, weights))
             start, count = part.stop, count + len(values)
     if not pending:
         raise ValueError("The data is empty: it holds no sample.")
     yield _joined(pending)
 
 
-def _sources(x: Any, y: Any) -> Iterator[tuple[Any, Any]]:
+def _sources(x: Any, y: Any) -> Iterator[tuple[Any, Any, Any]]:
     if isinstance(x, list | tuple) or hasattr(x, "__array__"):
-        yield _pair(x, y)
+        yield *_pair(x, y), None
         return
     if not isinstance(x, Iterable) or isinstance(x, str | dict):
         raise TypeError(f"Expected an array or a batched dataset, but received {type(x).__name__}.")
@@ -52,13 +57,13 @@ def _sources(x: Any, y: Any) -> Iterator[tuple[Any, Any]]:
             "A dataset brings its own labels, as (x, y) batches: do not also pass `y`."
         )
     for batch in x:
-        inputs, labels, _ = keras.utils.unpack_x_y_sample_weight(batch)
+        inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
         if isinstance(inputs, dict):
             raise TypeError(
                 f"Expected batches x or (x, y), but received a dictionary of {list(inputs)}. "
                 "With TensorFlow Datasets, pass `as_supervised=True`."
             )
-        yield _pair(np.asarray(inputs), None if labels is None else np.asarray(labels))
+        yield *_pair(np.asarray(inputs), None if labels is None else np.asarray(labels)), weights
 
 
 def _pair(inputs: Any, labels: Any) -> tuple[Any, Any]:
@@ -88,8 +93,10 @@ def sample_shape(found: tuple[int, ...], wanted: Shape) -> tuple[int, ...]:
 def _joined(parts: list[Batch]) -> Batch:
     if len(parts) == 1:
         return parts[0]
-    labels = [part[1] for part in parts if part[1] is not None]
-    return np.concatenate([part[0] for part in parts]), np.concatenate(labels) if labels else None
+    columns = ([v for v in column if v is not None] for column in zip(*parts, strict=True))
+    inputs, labels, weights = (np.concatenate(column) if column else None for column in columns)
+    assert inputs is not None
+    return Batch(inputs, labels, weights)
 
 
 def finite(inputs: np.ndarray, dtype: str, first_index: int) -> np.ndarray:

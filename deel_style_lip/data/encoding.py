@@ -111,6 +111,14 @@ class Encoding:
         return f"The model takes {values}. Radii are L2 distances in those units."
 
 
+def class_names(classes: Sequence[Any] | None, count: int) -> list[str]:
+    """A user's names for this many classes, as text. By default they are numbers."""
+    names = [str(name) for name in (range(count) if classes is None else classes)]
+    if len(names) != count:
+        raise ValueError(f"The model has {count} classes, but `classes` names {len(names)}.")
+    return names
+
+
 def _shaped(x: np.ndarray, shape: Shape) -> np.ndarray:
     """Flattens the samples, or changes how grey images hold their one channel, to suit a model."""
     found, wanted = x.shape[1:], tuple(shape[1:])

@@ -7,6 +7,8 @@ import numpy as np
 
 from deel_style_lip.user_io import arguments
 
+SOFT_LABELS = "Soft labels need a plain cross-entropy and an infinite `kappa`."
+
 
 class LabelCosts:
     """Checks `kappa` and `label_metric` for this many classes, or for a regression if `None`.

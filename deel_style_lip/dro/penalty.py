@@ -8,18 +8,21 @@ from typing import Any
 import keras
 from keras import ops
 
-from deel_style_lip import layers, linalg, program
+from deel_style_lip import linalg
 from deel_style_lip.backend import Tensor
-from deel_style_lip.certificates import bounds, classifier
+from deel_style_lip.certificates import bounds, targets
 from deel_style_lip.core.layer import Gain
 from deel_style_lip.dro import objectives
-from deel_style_lip.layers.kernel import KernelLayer
-from deel_style_lip.linalg import norms
-from deel_style_lip.program import Call, Graph
-from deel_style_lip.program.rules import NoBound, kernels
+from deel_style_lip.layers.unconstrained import PadConv2D
+from deel_style_lip.linalg import norms, scores
+from deel_style_lip.program import classes, heads
+from deel_style_lip.program.rules import kernels
+from deel_style_lip.program.steps import Program
+from deel_style_lip.program.walk import Call
 
 FORMS = ("pairwise", "product", "sum")
 _FIRST_ITERATIONS = 30
+_SCALINGS = ("layers.BatchNormalization", "layers.PReLU")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -42,22 +45,25 @@ class _Factor:
 class Penalty:
     """Λ by Eq. 7 (`"pairwise"`), or by the left (`"product"`) or right (`"sum"`) side of Eq. 8."""
 
-    def __init__(self, traced: Graph, form: str) -> None:
-        self._traced, self._form = traced, form
-        by_layer = {id(call.operation): _factors(call) for call in traced.calls}
-        self._factors = {call: by_layer[id(call.operation)] for call in traced.calls}
+    def __init__(self, program: Program, form: str) -> None:
+        self._program, self._form = program, form
+        calls = [call for call, _ in program.by_call()]
+        by_layer = {id(call.operation): _factors(call) for call in calls}
+        self._factors = {call: by_layer[id(call.operation)] for call in calls}
         self._distinct = [factor for factors in by_layer.values() for factor in factors]
-        if form == "sum" and any(len(call.inputs) > 1 for call in traced.calls):
+        self._head = heads.dense_head(calls, calls[-1].outputs[0]) if calls else None
+        for call in calls:
+            if (
+                targets.trainable_weights(call)
+                and not self._factors[call]
+                and call.stock_name not in _SCALINGS
+            ):
+                raise ValueError(f"No penalty is known for the weights of layer {call.name!r}.")
+        if form == "sum" and any(len(step.inputs) > 1 for step in program.steps):
             raise ValueError(
                 "`penalty='sum'` is for a chain of layers, but the model has branches. "
                 "Use 'pairwise' or 'product'."
             )
-        self.refresh()
-
-    def refresh(self) -> None:
-        """Reads the constants that training does not change."""
-        free = [call for call, factors in self._factors.items() if factors]
-        self._gains = bounds.gains_of(self._traced, skip=free)
 
     def first_vectors(self) -> list[Tensor]:
         """A start for power iteration on each matrix."""
@@ -69,25 +75,23 @@ class Penalty:
     ) -> tuple[Tensor, list[Tensor]]:
         """Λ, and the vectors to start from next time."""
         sizes, vectors = self._norms(vectors, iterations)
-        body, scale = self._traced, 1.0
-        slope: Any = objective.slope(outputs)
-        if self._form == "pairwise" and isinstance(objective, objectives.Margin):
-            body, scale = classifier.without_tail(body)
-            if body.calls and (head := _dense_kernel(body.calls[-1])) is not None:
-                body, slope = body.without_last(), _widest_pair(head)
+        body, slope = self._program, objective.slope(outputs)
+        if self._form == "pairwise" and isinstance(objective, objectives.Margin) and self._head:
+            body = body.until(*dict(body.by_call())[self._head.call][0].inputs)
+            slope = _widest_pair(self._head.kernel(), objective.zero_rival)
         if self._form == "sum":
-            used = [sizes[factor] for call in body.calls for factor in self._factors[call]]
+            used = [sizes[factor] for call, _ in body.by_call() for factor in self._factors[call]]
             slope *= ops.mean(ops.stack(used) ** len(used)) if used else 1.0
             sizes = dict.fromkeys(sizes, 1.0)
 
-        def visit(call: Call, inputs: list[Any]) -> list[Any]:
+        def gain_of(call: Call) -> Gain | None:
             own = [sizes[factor] for factor in self._factors[call]]
-            gain = Gain(math.prod(own)) if own else self._present_gain(call)
-            return [gain.of(inputs)] * len(call.outputs)
+            return Gain(math.prod(own)) if own else _present_gain(call)
 
-        ends = body.run([1.0] * len(keras.tree.flatten(body.inputs)), visit)
-        whole = ends[0] if len(ends) == 1 else Gain(1.0, stacks=True).of(ends)
-        return ops.cast(whole * slope * scale, keras.config.floatx()), vectors
+        whole = bounds.of_outputs(
+            body, bounds.propagate(body, targets.gains_by_call(body, gain_of))
+        )
+        return ops.cast(whole * slope, keras.config.floatx()), vectors
 
     def _norms(self, vectors: list[Any], iterations: int) -> tuple[dict[_Factor, Any], list[Any]]:
         """Those of all the kernels, from one call of the batched op."""
@@ -102,51 +106,32 @@ class Penalty:
             sizes[factor] = factor.operator.overlap * largest
         return sizes, vectors
 
-    def _present_gain(self, call: Call) -> Gain:
-        layer = call.operation
-        if call.kind is keras.layers.BatchNormalization:
-            gamma = ops.abs(layer.gamma) if layer.scale else 1.0
-            return Gain(ops.max(gamma * ops.rsqrt(ops.add(layer.moving_variance, layer.epsilon))))
-        if call.kind is keras.layers.PReLU:
-            return Gain(ops.maximum(ops.max(ops.abs(layer.alpha)), 1.0))
-        if program.declares_its_gain(layer) and layer.weights:
-            count = len(call.inputs)
-            return _Largest(layer.target([1.0] * count)[0])
-        return self._gains[call]
 
-
-class _Largest(Gain):
-    """A constant that multiplies the largest of the inputs' constants."""
-
-    def of(self, sizes: list[Any]) -> Any:
-        return self.constant * (sizes[0] if len(sizes) == 1 else ops.maximum(*sizes))
+def _present_gain(call: Call) -> Gain | None:
+    """That of a layer which has no free kernel, if training can change it."""
+    layer = call.operation
+    if call.stock_name == "layers.BatchNormalization":
+        gamma = ops.abs(layer.gamma) if layer.scale else 1.0
+        return Gain(ops.max(gamma * ops.rsqrt(ops.add(layer.moving_variance, layer.epsilon))))
+    if call.stock_name == "layers.PReLU":
+        return Gain(ops.maximum(ops.max(ops.abs(layer.alpha)), 1.0))
+    if classes.declares_its_gain(layer) and layer.weights:
+        return targets.Kept(layer.k_coef_lip, layer=layer)
+    return None
 
 
 def _factors(call: Call) -> list[_Factor]:
     layer = call.operation
-    if isinstance(layer, KernelLayer) and math.isinf(layer.target([1.0])[0]):
+    if isinstance(layer, PadConv2D):
         return [_Factor(layer.operator, layer.effective_kernel)]
-    if not isinstance(layer, keras.Layer) or call.kind not in kernels.RULES:
-        return []
-    try:
-        return [_Factor(*factor) for factor in kernels.factors(layer)]
-    except NoBound:
-        return []  # `refresh` refuses it by name
+    return (
+        [_Factor(*factor) for factor in kernels.factors(call)] if kernels.has_kernel(call) else []
+    )
 
 
-def _dense_kernel(call: Call) -> Tensor | None:
-    layer = call.operation
-    if call.kind is keras.layers.Dense:
-        return ops.convert_to_tensor(layer.kernel)
-    if call.kind in (layers.SpectralDense, layers.FrobeniusDense):
-        return layer.effective_kernel()
-    return None
-
-
-def _widest_pair(kernel: Tensor) -> Tensor:
+def _widest_pair(kernel: Tensor, with_zero: bool) -> Tensor:
     """The largest distance between two class vectors. One output is paired with 0."""
-    if kernel.shape[1] == 1:
-        return norms.safe_sqrt(ops.sum(ops.square(kernel)))
-    gram = ops.matmul(ops.transpose(kernel), kernel)
-    lengths = ops.sum(ops.square(kernel), axis=0)
-    return norms.safe_sqrt(ops.relu(ops.max(lengths[:, None] + lengths - 2 * gram)))
+    vectors = ops.pad(kernel, [(0, 0), (int(with_zero or kernel.shape[1] == 1), 0)])
+    return norms.safe_sqrt(
+        ops.relu(ops.max(scores.squared_distances(ops.transpose(vectors), vectors)))
+    )

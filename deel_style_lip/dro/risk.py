@@ -8,16 +8,19 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import backend, program
+from deel_style_lip import backend
 from deel_style_lip.backend import Tensor
-from deel_style_lip.certificates import bounds
-from deel_style_lip.certificates.certification import Certificate, certify
-from deel_style_lip.certificates.classifier import output_count
+from deel_style_lip.certificates import certification
+from deel_style_lip.certificates.certification import Certificate
+from deel_style_lip.certificates.proof import Proof
+from deel_style_lip.certificates.radii import RadiusFunction
 from deel_style_lip.data import batches, labels
 from deel_style_lip.dro import objectives
 from deel_style_lip.dro.frontier import Frontier, WorstCase, checked_radii, label_moves
-from deel_style_lip.dro.label_costs import LabelCosts
-from deel_style_lip.program import inference, stock_model
+from deel_style_lip.dro.label_costs import SOFT_LABELS, LabelCosts
+from deel_style_lip.program import walk
+from deel_style_lip.program.inference import Runner
+from deel_style_lip.program.steps import Program
 from deel_style_lip.user_io import arguments
 
 _HIGHEST_ORDER = 8  # up to here, the power of any float32 radius fits in float64
@@ -41,12 +44,13 @@ def robust_risk(
     also a bound on the mean loss under any attack of radius `rho`.
 
     Args:
-        model: any that `lipschitz_bound` accepts. For a classifier, a final softmax or sigmoid is
-            set aside, and the loss is that of the logits.
+        model: any that `lipschitz_bound` accepts.
         x, y: as for `certify`, with `y=None` for a dataset. Several inputs come as several arrays.
+            The soft labels and the weights of a dataset count as they do for Keras.
         rho: one radius, or an array of them, in the units of the model's input.
         kappa: the cost of changing a label. By default labels stay as they are.
         loss: `"crossentropy"`, `"hinge"` or `"absolute_error"`, or such a loss of Keras or of ours.
+            The first two are of the logits, before any final softmax or sigmoid.
         label_metric: d, as a matrix from class to class. By default all classes are 1 apart.
         batch_size: how many inputs to run at once.
 
@@ -56,16 +60,20 @@ def robust_risk(
     """
     checked_radii(rho)
     objective = objectives.objective_of(loss)
-    traced, outputs = objectives.scored_graph(objective, program.trace(model), model.name)
+    proof = Proof(model)
+    program, outputs = objectives.scored_program(objective, proof.program)
     regression = isinstance(objective, objectives.AbsoluteError)
     costs = LabelCosts(kappa, label_metric, None if regression else max(outputs, 2))
-    slope = objectives.proven_slope(objective, traced, bounds.gains_of(traced), outputs)
-    found = _outputs(traced, x, y, batch_size)
+    slope = objectives.proven_slope(objective, program, proof.constants, outputs)
+    found = _outputs(model, proof, program, x, y, batch_size)
     if isinstance(objective, objectives.Margin):
         return risk_frontier(objective, slope, costs, found).at(rho)
-    errors = [np.abs(z - _targets(targets, z.shape)).mean(axis=1) for z, targets in found]
-    total, count = math.fsum(part.sum() for part in errors), sum(map(len, errors))
-    return Frontier(total, [], count, max(slope, 1 / costs.kappa)).at(rho)
+    totals, count, heaviest = [], 0, 0.0
+    for batch, z in found:
+        weights = _weights(batch)
+        totals.append(weights @ np.abs(z - _targets(batch.labels, z.shape)).mean(axis=1))
+        count, heaviest = count + len(z), max(heaviest, weights.max())
+    return Frontier(math.fsum(totals), [], count, heaviest * max(slope, 1 / costs.kappa)).at(rho)
 
 
 def robust_error(
@@ -78,11 +86,12 @@ def robust_error(
     p: float = 1.0,
     label_metric: Any = None,
     batch_size: int | None = None,
+    task: str | None = None,
 ) -> WorstCase:
     """Bounds the error rate under any distribution within Wasserstein-`p` distance `rho` of this.
 
     A right prediction becomes wrong only if its input leaves its certified radius, or its label
-    changes. The other arguments are those of `robust_risk`.
+    changes. `task` is that of `certify`, and the other arguments are those of `robust_risk`.
 
     >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
     >>> round(robust_error(model, [[1.0], [-3.0]], [1, 0], 0.25).value, 4)
@@ -91,27 +100,54 @@ def robust_error(
     checked_radii(rho)
     if not 1 <= arguments.positive_number("p", p) <= _HIGHEST_ORDER:
         raise ValueError(f"`p` must be from 1 to {_HIGHEST_ORDER}, but received {p!r}.")
-    costs = LabelCosts(kappa, label_metric, max(output_count(program.trace(model), model.name), 2))
-    return error_frontier(certify(model, x, y, batch_size=batch_size), costs, p).at(rho)
+    function = RadiusFunction(model, task)
+    costs = LabelCosts(kappa, label_metric, max(function.outputs, 2))
+    found = [batch for *_, batch in certification.certified_batches(function, x, y, batch_size)]
+    return error_frontier(certification.certificate_of(function, found), costs, p).at(rho)
 
 
 def risk_frontier(
     objective: objectives.Margin,
     slope: float,
     costs: LabelCosts,
-    found: Iterable[tuple[np.ndarray, np.ndarray]],
+    found: Iterable[tuple[batches.Batch, np.ndarray]],
 ) -> Frontier:
-    """From batches of logits and labels."""
-    totals, moves, count = [], [], 0
-    for logits, given in found:
-        truth = labels.class_numbers(given, logits.shape[1])
+    """From batches of data and their logits. A weight moves with its sample."""
+    totals, moves, count, heaviest = [], [], 0, 0.0
+    for batch, logits in found:
+        truth = _label_weights(objective, costs, batch.labels, logits.shape[1])
         exact = backend.in_float64(objective.table, ops.convert_to_tensor(logits))
-        table = ops.convert_to_numpy(exact).astype(np.float64)
-        totals.append(table[np.arange(len(truth)), truth].sum())
-        count += len(truth)
+        weights = _weights(batch)
+        table = ops.convert_to_numpy(exact).astype(np.float64) * weights[:, None]
+        totals.append((table * truth).sum())
+        count, heaviest = count + len(truth), max(heaviest, (weights * truth.sum(axis=1)).max())
         if not costs.fixed:
-            moves += label_moves(table, costs.of(truth), slope)
-    return Frontier(math.fsum(totals), moves, count, slope)
+            moves += label_moves(table, costs.of(truth.argmax(axis=1)), heaviest * slope)
+    slope *= heaviest
+    paying = [
+        (gains[gains > slope * steps], steps[gains > slope * steps]) for gains, steps in moves
+    ]
+    return Frontier(math.fsum(totals), paying, count, slope)
+
+
+def _label_weights(
+    objective: objectives.Margin, costs: LabelCosts, given: Any, outputs: int
+) -> np.ndarray:
+    """The share that each sample's label gives to each class."""
+    truth = np.asarray(labels.decode(given, outputs, exclusive=True, soft=True)[0], np.float64)
+    if not objective.signs and (given < 0).any():
+        raise ValueError(f"Keras's {objective.name} does not read labels of -1 as a class. Use 0.")
+    if (truth * (1 - truth)).any() and not (objective.is_linear_in_labels and costs.fixed):
+        raise ValueError(SOFT_LABELS)
+    return truth if outputs > 1 else np.hstack([1 - truth, truth])
+
+
+def _weights(batch: batches.Batch) -> np.ndarray:
+    count = len(batch.inputs)
+    weights = np.ones(count) if batch.weights is None else batch.weights.astype(np.float64).ravel()
+    if len(weights) != count or not ((weights >= 0) & (weights < math.inf)).all():
+        raise ValueError("Each sample needs one finite weight of at least 0.")
+    return weights
 
 
 def error_frontier(certificate: Certificate, costs: LabelCosts, p: float = 1.0) -> Frontier:
@@ -124,33 +160,34 @@ def error_frontier(certificate: Certificate, costs: LabelCosts, p: float = 1.0) 
 
 
 def _outputs(
-    traced: program.Graph, x: Any, y: Any, batch_size: int | None
-) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Yields batches of all the graph's outputs as one row a sample, and their labels."""
-    functions = stock_model.freeze(traced)
+    model: keras.Layer, proof: Proof, program: Program, x: Any, y: Any, batch_size: int | None
+) -> Iterator[tuple[batches.Batch, np.ndarray]]:
+    """Yields each batch, and all the program's outputs for it as one row a sample."""
     shape, unpack = None, keras.tree.flatten
-    if len(keras.tree.flatten(traced.inputs)) > 1:
-        x, unpack = _packed(traced, x)
+    if len(program.inputs) > 1:
+        x, unpack = _packed(walk.declared_inputs(model), x)
         shape = (None, x.shape[1])
-    if len(keras.tree.flatten(traced.outputs)) > 1 and y is not None:
-        y = np.concatenate([_rows(part) for part in _parts(traced.outputs, y, "y")], axis=1)
+    if len(program.outputs) > 1 and y is not None:
+        parts = _parts(walk.trace(model).outputs, y, "y")
+        y = np.concatenate([_rows(part) for part in parts], axis=1)
 
     def function(inputs: Tensor) -> Tensor:
-        results = map(backend.widened, stock_model.run(traced, functions, unpack(inputs)))
+        results = program.run(*unpack(inputs))
         return ops.concatenate([ops.reshape(z, (-1, math.prod(z.shape[1:]))) for z in results], 1)
 
-    for _, given, values in inference.over_batches(function, traced, x, y, batch_size, shape):
-        if given is None:
+    for batch, values in Runner(function, program, shape).over_batches(x, y, batch_size):
+        proof.compare_once([np.asarray(part) for part in unpack(batch.inputs)])
+        if batch.labels is None:
             raise ValueError(_NO_LABELS)
         if not np.isfinite(values).all():
             raise ValueError("The model's outputs overflow on this data.")
-        yield values, given
+        yield batch, values
 
 
-def _packed(traced: program.Graph, x: Any) -> tuple[np.ndarray, Callable[[Tensor], list[Tensor]]]:
+def _packed(sources: Any, x: Any) -> tuple[np.ndarray, Callable[[Tensor], list[Tensor]]]:
     """The arrays of several inputs as one, and the way back."""
-    parts = _parts(traced.inputs, x, "x")
-    pairs = zip(parts, keras.tree.flatten(traced.inputs), strict=True)
+    parts = _parts(sources, x, "x")
+    pairs = zip(parts, keras.tree.flatten(sources), strict=True)
     shapes = [batches.sample_shape(part.shape, source.shape) for part, source in pairs]
     cuts = np.cumsum([math.prod(shape) for shape in shapes])[:-1].tolist()
 
@@ -180,7 +217,7 @@ def _rows(array: np.ndarray) -> np.ndarray:
     return array.reshape(len(array), math.prod(array.shape[1:]))
 
 
-def _targets(given: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+def _targets(given: Any, shape: tuple[int, ...]) -> np.ndarray:
     targets = _rows(given)
     if targets.shape != shape or targets.dtype.kind not in "biuf" or not np.isfinite(targets).all():
         raise ValueError(

@@ -7,11 +7,12 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import backend, program
+from deel_style_lip import backend
 from deel_style_lip.backend import Tensor, replicas
 from deel_style_lip.core.layer import serializable
 from deel_style_lip.dro.penalty import FORMS, Penalty
 from deel_style_lip.dro.terms import Terms
+from deel_style_lip.program import lowering, walk
 from deel_style_lip.training import containers
 from deel_style_lip.user_io import arguments
 
@@ -53,7 +54,7 @@ class RobustModel(containers.Model):
     ) -> None:
         inputs = keras.tree.map_structure(
             lambda x: keras.Input(batch_shape=x.shape, dtype=x.dtype, name=x.name),
-            program.declared_inputs(model),
+            walk.declared_inputs(model),
         )
         saved = (
             model.metadata if isinstance(model, containers.Model | containers.Sequential) else {}
@@ -73,7 +74,7 @@ class RobustModel(containers.Model):
                 autocast=False,
                 aggregation="only_first_replica",
             )
-            for start in Penalty(program.trace(model), self.penalty).first_vectors()
+            for start in Penalty(lowering.lower(model), self.penalty).first_vectors()
         ]
         self._slope_tracker = keras.metrics.Mean(name="slope")
 
@@ -126,11 +127,13 @@ class RobustModel(containers.Model):
     def _compile(self, given: dict[str, Any]) -> None:
         if given.get("loss_weights") is not None:
             raise ValueError("A RobustModel takes no `loss_weights`: its penalty is for one loss.")
-        self._terms = Terms(
-            self.model, given.get("loss"), self.penalty, self.kappa, self._label_metric
-        )
+        self._terms = self._terms_for(given.get("loss"))
         super()._compile(given)
 
     def _refresh(self) -> None:
+        """Reads again the constants that training does not change."""
         if self.compiled:
-            self._terms.penalty.refresh()
+            self._terms = self._terms_for(self.loss)
+
+    def _terms_for(self, loss: Any) -> Terms:
+        return Terms(self.model, loss, self.penalty, self.kappa, self._label_metric)

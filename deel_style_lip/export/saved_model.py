@@ -3,39 +3,55 @@
 import contextlib
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import keras
 
-from deel_style_lip.certificates.radii import RadiusFunction
+from deel_style_lip import backend
+from deel_style_lip.export.served import METADATA_KEY, ServedFunction
 from deel_style_lip.user_io import files
 
 
 def export_saved_model(
-    model: keras.Layer, path: str | os.PathLike[str], *, overwrite: bool = False
+    model: keras.Layer,
+    path: str | os.PathLike[str],
+    *,
+    overwrite: bool = False,
+    samples: Any = None,
+    task: str | None = None,
+    classes: Sequence[Any] | None = None,
 ) -> None:
     """Writes a SavedModel that needs no constraint, no custom op and no import of this package.
 
     Its `serving_default` signature takes `inputs`, at any batch size, and returns `logits`,
-    `prediction` and `radius`, as `certify` would. An input with NaN or infinity gets radius 0.
-    The folder appears whole or not at all.
+    `prediction` and `radius`, as `certify` would. An input with NaN or infinity gets radius 0, and
+    so does every input where the file runs in TF32 or 16 bits, or has been quantised.
 
     Args:
-        model: any classifier that `certify` accepts. It is left untouched.
-        path: the folder to write, such as `served/1` for TensorFlow Serving.
+        model: any classifier that `certify` accepts, also under a 16-bit policy. The file computes
+            in float32.
+        path: the folder to write, such as `served/1`. It appears whole or not at all.
         overwrite: whether to replace a SavedModel that is already there.
+        samples: a few inputs on which the export must agree with the model; by default random ones.
+        task: as for `certify`.
+        classes: their names, for `assets.extra/deel_style_lip.json`. By default they are those that
+            the model records.
     """
     check_destination(path, overwrite=overwrite)
-    function = RadiusFunction(model)
+    function = ServedFunction(model, samples, task, classes)
     with files.staged(path) as draft:
         write(function, str(draft))
+        (draft / "assets.extra").mkdir()
+        (draft / "assets.extra" / f"{METADATA_KEY}.json").write_text(function.metadata)
 
 
-def write(function: RadiusFunction, folder: str) -> None:
-    archive = keras.export.ExportArchive()
-    signature = keras.InputSpec(shape=function.input_shape, dtype=function.dtype, name="inputs")
-    archive.add_endpoint("serve", lambda inputs: function(inputs), input_signature=[signature])
+def write(function: ServedFunction, folder: str) -> None:
+    archive, radii = keras.export.ExportArchive(), function.radii
+    signature = keras.InputSpec(shape=radii.input_shape, dtype=radii.dtype, name="inputs")
+    serve = backend.without_autograph(lambda inputs: function(inputs))
+    archive.add_endpoint("serve", serve, input_signature=[signature])
     with os_errors():
         archive.write_out(folder, verbose=False)
 

@@ -4,23 +4,22 @@ import math
 from typing import Any
 
 import keras
-import numpy as np
 from keras import ops
 
 from deel_style_lip.backend import Shape, Tensor
 from deel_style_lip.core.layer import (
-    Gain,
-    LipschitzLayer,
-    rounded_up,
     scaled,
-    scaling_gain,
     serializable,
 )
 from deel_style_lip.layers.channelwise import ChannelsLayer
+from deel_style_lip.program.primitive_layer import PrimitiveLayer
+from deel_style_lip.program.primitives.affine import scaling
+from deel_style_lip.program.primitives.base import Primitive
+from deel_style_lip.program.primitives.piecewise import Halves, Leaky, PairReflection, Select
 
 
 @serializable
-class Abs(LipschitzLayer):
+class Abs(PrimitiveLayer):
     """The absolute value, whose slope is ±1 even at 0.
 
     Args:
@@ -37,8 +36,8 @@ class Abs(LipschitzLayer):
     def forward(self, inputs: Tensor) -> Tensor:
         return scaled(ops.where(inputs < 0, -inputs, inputs), self.k_coef_lip)
 
-    def gain(self, input_shape: Shape) -> Gain:
-        return scaling_gain(self.k_coef_lip)
+    def primitives(self, input_shape: Shape) -> list[Primitive]:
+        return [Select(ops.abs), *scaling(self.k_coef_lip)]
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return tuple(input_shape)
@@ -56,16 +55,12 @@ class CReLU(ChannelsLayer):
     array([[0., 1., 2., 0.]], dtype=float32)
     """
 
-    def gain(self, input_shape: Shape) -> Gain:
-        return scaling_gain(self.k_coef_lip)
-
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         channels = self._known_channels(input_shape, self._channel_axis)
         return self._with_sizes(input_shape, self._sizes(input_shape), 2 * channels)
 
-    def _transform(self, x: Tensor, *parameters: Tensor) -> Tensor:
-        negative = ops.where(x < 0, x, 0)  # at 0 the gradient passes through the first half
-        return ops.concatenate([x - negative, -negative], axis=-1)
+    def _primitives(self, shape: Shape, *parameters: Tensor) -> list[Primitive]:
+        return [Halves()]
 
 
 @serializable
@@ -96,9 +91,6 @@ class ConstPReLU(ChannelsLayer):
             name="alpha", shape=(channels,), initializer=self.alpha_initializer, constraint=_clipped
         )
 
-    def gain(self, input_shape: Shape) -> Gain:
-        return Gain(rounded_up(self.k_coef_lip), roundings=2)
-
     def condense(self) -> None:
         self.alpha.assign(_clipped(self.alpha))
 
@@ -109,8 +101,8 @@ class ConstPReLU(ChannelsLayer):
     def _parameters(self) -> list[Tensor]:
         return [_clipped(self.alpha)]
 
-    def _transform(self, x: Tensor, *parameters: Tensor) -> Tensor:
-        return x * ops.where(x < 0, parameters[0], 1)  # LiteRT miscompiles x·α where α is all 0
+    def _primitives(self, shape: Shape, *parameters: Tensor) -> list[Primitive]:
+        return [Leaky(*parameters)]
 
 
 @serializable
@@ -152,11 +144,6 @@ class Householder(ChannelsLayer):
             name="theta", shape=(channels // 2,), initializer=self.theta_initializer
         )
 
-    def gain(self, input_shape: Shape) -> Gain:
-        squares = sum(np.asarray(part, np.float64) ** 2 for part in self._parameters())
-        stretch = float(np.maximum(1, 2 * np.max(squares) - 1))
-        return Gain(rounded_up(self.k_coef_lip * stretch), roundings=8)
-
     def get_config(self) -> dict[str, Any]:
         initializer = keras.initializers.serialize(self.theta_initializer)
         return {**super().get_config(), "theta_initializer": initializer}
@@ -166,10 +153,8 @@ class Householder(ChannelsLayer):
         half = ops.clip(self.theta, -1e4, 1e4) / 2
         return [ops.sin(half), -ops.cos(half)]
 
-    def _transform(self, x: Tensor, *parameters: Tensor) -> Tensor:
-        (first, second), (across, up) = ops.split(x, 2, axis=-1), parameters
-        beyond = ops.relu(first * across + second * up)
-        return ops.concatenate([first - beyond * (2 * across), second - beyond * (2 * up)], -1)
+    def _primitives(self, shape: Shape, *parameters: Tensor) -> list[Primitive]:
+        return [PairReflection(*parameters)]
 
 
 def _clipped(alpha: Tensor) -> Tensor:

@@ -8,8 +8,11 @@ from keras import ops
 
 from deel_style_lip import backend
 from deel_style_lip.backend import Shape, Tensor, replicas
-from deel_style_lip.core.layer import Gain, rounded_up, serializable
+from deel_style_lip.core.layer import serializable
 from deel_style_lip.layers.channelwise import ChannelsLayer
+from deel_style_lip.program.primitives.affine import Scale
+from deel_style_lip.program.primitives.averages import Centering
+from deel_style_lip.program.primitives.base import Primitive
 from deel_style_lip.user_io import arguments
 
 
@@ -87,10 +90,7 @@ class BatchCentering(_Centering):
         self.moving_mean.assign(self.moving_mean + rate * change)
         self.steps.assign(steps)
         shift = ops.cast(self._bias() - mean, inputs.dtype)
-        return self._laid_out(lambda x: self._transform(x, shift), inputs)
-
-    def gain(self, input_shape: Shape) -> Gain:
-        return Gain(rounded_up(self.k_coef_lip), roundings=2)
+        return self._applied(inputs, [shift])
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "momentum": self.momentum}
@@ -98,8 +98,8 @@ class BatchCentering(_Centering):
     def _parameters(self) -> list[Tensor]:
         return [self._bias() - self.moving_mean]
 
-    def _transform(self, x: Tensor, *parameters: Tensor) -> Tensor:
-        return x + parameters[0]
+    def _primitives(self, shape: Shape, *parameters: Tensor) -> list[Primitive]:
+        return [Scale(shift=parameters[0])]
 
 
 @serializable
@@ -130,19 +130,14 @@ class LayerCentering(_Centering):
         self._axes(len(input_shape))
         super().build(input_shape)
 
-    def gain(self, input_shape: Shape) -> Gain:
-        sizes = [input_shape[axis] or 0 for axis in self.axis]
-        terms = int(np.prod(sizes))
-        return Gain(rounded_up(self.k_coef_lip), roundings=terms + 4 if terms else None)
-
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "axis": list(self.axis)}
 
     def _parameters(self) -> list[Tensor]:
         return [self._bias()]
 
-    def _transform(self, x: Tensor, *parameters: Tensor) -> Tensor:
-        return x - ops.mean(x, self._axes(len(x.shape)), keepdims=True) + parameters[0]
+    def _primitives(self, shape: Shape, *parameters: Tensor) -> list[Primitive]:
+        return [Centering(self._axes(len(shape))), Scale(shift=parameters[0])]
 
     def _axes(self, ndim: int) -> tuple[int, ...]:
         """`axis`, for the same tensor with its channels last."""

@@ -1,8 +1,6 @@
 """The base of the layers that have a data format but no kernel."""
 
 import abc
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -12,15 +10,15 @@ from keras import ops
 from deel_style_lip import backend
 from deel_style_lip.backend import Shape, Tensor
 from deel_style_lip.core import operators
-from deel_style_lip.core.layer import LipschitzLayer, scaled
+from deel_style_lip.program.primitive_layer import PrimitiveLayer
+from deel_style_lip.program.primitives.affine import scaling
+from deel_style_lip.program.primitives.base import Primitive, chained
+from deel_style_lip.program.primitives.piecewise import in_layout
 from deel_style_lip.user_io import arguments
 
 
-class ChannelsLayer(LipschitzLayer):
-    """`k_coef_lip` times a function that is written for channels-last tensors.
-
-    Subclasses write `_transform` and `gain`.
-    """
+class ChannelsLayer(PrimitiveLayer):
+    """`k_coef_lip` times some primitives of a channels-last tensor, which subclasses name."""
 
     def __init__(self, data_format: str | None = None, **kwargs: Any) -> None:
         super().__init__(**kwargs)
@@ -28,21 +26,19 @@ class ChannelsLayer(LipschitzLayer):
         self.input_spec = keras.InputSpec(min_ndim=2)
 
     @abc.abstractmethod
-    def _transform(self, x: Tensor, *parameters: Tensor) -> Tensor:
-        """The function, in stock ops. In an export the parameters are NumPy constants."""
+    def _primitives(self, shape: Shape, *parameters: Tensor) -> list[Primitive]:
+        """The parameters are tensors in a call of the layer, and arrays in a program."""
 
     def _parameters(self) -> list[Tensor]:
-        """What `_transform` needs of the weights, once they are constrained."""
+        """What `_primitives` needs of the weights, once they are constrained."""
         return []
 
     def forward(self, inputs: Tensor) -> Tensor:
         dtype = backend.dtype_of(inputs)
-        parameters = [ops.cast(value, dtype) for value in self._parameters()]
-        return self._laid_out(lambda x: self._transform(x, *parameters), inputs)
+        return self._applied(inputs, [ops.cast(value, dtype) for value in self._parameters()])
 
-    def frozen(self) -> Callable[[Tensor], Tensor]:
-        parameters = [np.array(value) for value in self._parameters()]
-        return functools.partial(self._laid_out, lambda x: self._transform(x, *parameters))
+    def primitives(self, input_shape: Shape) -> list[Primitive]:
+        return self._whole(input_shape, [np.array(value) for value in self._parameters()])
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return tuple(input_shape)
@@ -54,8 +50,16 @@ class ChannelsLayer(LipschitzLayer):
     def _channel_axis(self) -> int:
         return operators.channel_axis(self.data_format)
 
-    def _laid_out(self, function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
-        return scaled(operators.in_layout(self.data_format, function, inputs), self.k_coef_lip)
+    def _applied(self, inputs: Tensor, parameters: list[Tensor]) -> Tensor:
+        return chained([p.apply for p in self._whole(tuple(inputs.shape), parameters)], inputs)
+
+    def _whole(self, shape: Shape, parameters: list[Tensor]) -> list[Primitive]:
+        own = [*self._primitives(shape, *parameters), *scaling(self._factor)]
+        return in_layout(self.data_format, shape, own)
+
+    @property
+    def _factor(self) -> float:
+        return self.k_coef_lip
 
     def _with_sizes(self, shape: Shape, sizes: list[int | None], channels: int | None) -> Shape:
         last = self.data_format == "channels_last"

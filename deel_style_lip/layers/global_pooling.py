@@ -1,14 +1,13 @@
 """Pooling over all pixels, scaled so that its constant is `k_coef_lip` at every input size."""
 
-import math
 from typing import Any
 
-from keras import ops
-
 from deel_style_lip.backend import Shape, Tensor
-from deel_style_lip.core.layer import Gain, rounded_up, serializable
+from deel_style_lip.core.layer import serializable
 from deel_style_lip.layers.pooling import Pooling
-from deel_style_lip.linalg import norms
+from deel_style_lip.program.primitives.averages import Reduction
+from deel_style_lip.program.primitives.base import Primitive
+from deel_style_lip.program.primitives.groups import L2Norm
 
 
 class _Global(Pooling):
@@ -18,10 +17,6 @@ class _Global(Pooling):
         super().__init__(data_format, **kwargs)
         self.keepdims = bool(keepdims)
 
-    def gain(self, input_shape: Shape) -> Gain:
-        pixels = math.prod(size or 0 for size in self._sizes(input_shape))
-        return Gain(rounded_up(self.k_coef_lip), roundings=pixels + 6 if pixels else None)
-
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         sizes: list[int | None] = [1] * self.rank if self.keepdims else []
         return self._with_sizes(input_shape, sizes, input_shape[self._channel_axis])
@@ -29,21 +24,19 @@ class _Global(Pooling):
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "keepdims": self.keepdims}
 
-    def _sum(self, x: Tensor) -> Tensor:
-        return ops.sum(x, tuple(range(1, self.rank + 1)), keepdims=self.keepdims)
+    @property
+    def _axes(self) -> tuple[int, ...]:
+        return tuple(range(1, self.rank + 1))
 
 
 class _Average(_Global):
-    def _pool(self, x: Tensor) -> Tensor:
-        if None in tuple(x.shape[1:-1]):
-            pixels = self._sum(ops.ones_like(x[..., :1], "int32"))  # float32 stops counting at 2²⁴
-            return self._sum(x) / ops.sqrt(ops.cast(pixels, x.dtype))
-        return self._sum(x) * math.prod(x.shape[1:-1]) ** -0.5
+    def _primitives(self, shape: Shape, *parameters: Tensor) -> list[Primitive]:
+        return [Reduction(self._axes, self.keepdims, 0.5)]
 
 
 class _L2Norm(_Global):
-    def _pool(self, x: Tensor) -> Tensor:
-        return norms.safe_sqrt(self._sum(ops.square(x)))
+    def _primitives(self, shape: Shape, *parameters: Tensor) -> list[Primitive]:
+        return [L2Norm(self._axes, self.keepdims)]
 
 
 @serializable

@@ -3,19 +3,24 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import backend, program
 from deel_style_lip.backend import Shape, Tensor
-from deel_style_lip.core import parametrizations
-from deel_style_lip.core.layer import Gain, LipschitzLayer, scaled
+from deel_style_lip.core import holding, parametrizations
+from deel_style_lip.core.layer import scaled
 from deel_style_lip.core.operators import Operator, in_layout
+from deel_style_lip.linalg import power_iteration
+from deel_style_lip.program.primitive_layer import PrimitiveLayer
+from deel_style_lip.program.primitives import piecewise
+from deel_style_lip.program.primitives.affine import Linear
+from deel_style_lip.program.primitives.base import Primitive
 
+_SAFETY = 4  # the factor on the measured uncertainty of a kernel
 _SERIALIZERS = {
     "kernel_initializer": keras.initializers,
     "bias_initializer": keras.initializers,
@@ -26,7 +31,7 @@ _SERIALIZERS = {
 }
 
 
-class KernelLayer(LipschitzLayer):
+class KernelLayer(PrimitiveLayer):
     """activation(operator(inputs, effective kernel) + bias).
 
     Its weights are `[kernel, bias]`, then any that the parametrization adds. They are free:
@@ -35,6 +40,7 @@ class KernelLayer(LipschitzLayer):
     """
 
     has_kernel = True
+    is_linear = True  # whether it is the operator and the bias alone
 
     def __init__(
         self,
@@ -102,34 +108,30 @@ class KernelLayer(LipschitzLayer):
 
     def effective_kernel(self) -> Tensor:
         """The kernel that the layer applies, that its bound measures and that an export holds."""
-        kernel = self.parametrization.kernel(
-            self.operator, self.channels, self.kernel, *self.extras
-        )
-        return scaled(kernel, self._factor)
+        return self._constrained(self.kernel, *self.extras)
 
     def forward(self, inputs: Tensor) -> Tensor:
         with self._named():
             self.parametrization.check_input(self.operator, tuple(inputs.shape))
-        held = program.held_kernel(self)
+        held = holding.held_kernel(self)
         kernel = ops.cast(self.effective_kernel() if held is None else held, self.compute_dtype)
         function = functools.partial(self._applied, kernel)
         return in_layout(self.operator.data_format, function, ops.cast(inputs, self.compute_dtype))
 
-    def gain(self, input_shape: Shape) -> Gain:
-        return self.operator.gain(ops.convert_to_numpy(self.effective_kernel()))
-
-    def frozen(self) -> Callable[[Tensor], Tensor]:
-        if not self.built:
-            raise ValueError(f"Layer {self.name!r} has no weights yet. Call it on an input first.")
-        function = self._frozen(self.operator.channels_last(), self.effective_kernel())
-        return functools.partial(in_layout, self.operator.data_format, function)
+    def primitives(self, input_shape: Shape) -> list[Primitive]:
+        with self._named():
+            self.parametrization.check_input(self.operator, input_shape)
+        kernel = np.array(self.effective_kernel())
+        bias = None if self.bias is None else np.array(self.bias, kernel.dtype)
+        linear = Linear(self.operator.channels_last(), kernel, bias, self._uncertainty(kernel))
+        return piecewise.in_layout(self.operator.data_format, input_shape, self._around(linear))
 
     def vanilla_export(self) -> keras.Layer:
         """A new stock layer with the effective kernel, the bias and the same activation.
 
         Where no one Keras layer does the job, as with circular padding, it is a small model.
         """
-        if self.built and self._is_one_stock_layer:
+        if self.built and self.is_linear and self.operator.is_stock:
             return self.operator.stock_layer(
                 self.effective_kernel(), self.bias, activation=self.activation, name=self.name
             )
@@ -172,35 +174,32 @@ class KernelLayer(LipschitzLayer):
     def _factor(self) -> float:
         return self._kernel_norm / self.parametrization.stretch(self.operator)
 
-    @property
-    def _is_one_stock_layer(self) -> bool:
-        return self.operator.is_stock
+    def _constrained(self, *weights: Tensor) -> Tensor:
+        kernel = self.parametrization.kernel(self.operator, self.channels, *weights)
+        return scaled(kernel, self._factor)
+
+    def _uncertainty(self, kernel: np.ndarray) -> float:
+        """Runtimes round the constraint differently, and a nearly singular kernel amplifies that.
+
+        This measures it, as what a rounding of the free weights does to the map. See `Linear`.
+        """
+        rng, epsilon = np.random.default_rng(0), np.finfo(kernel.dtype).eps
+        nudged = [
+            np.array(w) * (1 + epsilon * rng.integers(-1, 2, w.shape, np.int8).astype(kernel.dtype))
+            for w in (self.kernel, *self.extras)
+        ]
+        change = np.array(self._constrained(*map(ops.convert_to_tensor, nudged))) - kernel
+        sigmas, _ = power_iteration([change.reshape(-1, change.shape[-1]) / epsilon], 5)
+        return _SAFETY * 2 * self.operator.overlap * float(sigmas[0])
 
     def _applied(self, kernel: Tensor, x: Tensor) -> Tensor:
         """The layer's function of a channels-last tensor."""
         y = self.parametrization.linear(self.operator, x, kernel, self.kernel, self._factor)
-        y = y if self.bias is None else ops.add(y, self.bias)
-        if len(y.shape) > 2:
-            return y
-        # A caller may keep many eager outputs, which must not each keep a kernel.
-        traced = backend.is_traced(kernel)
-        return program.with_class_vectors(y, (lambda: kernel) if traced else self.effective_kernel)
+        return y if self.bias is None else ops.add(y, self.bias)
 
-    def _frozen(self, operator: Operator, kernel: Tensor) -> Callable[[Tensor], Tensor]:
-        """`_applied`, in stock layers."""
-        core = operator.stock_layer(kernel, self.bias, name=self.name)
-        stock = functools.partial(operator.around, core)
-        if getattr(core, "groups", 1) == 1:
-            return stock
-        # Keras runs a grouped layer through XLA, which servers and converters may lack.
-        taps, bias = np.array(kernel), 0 if self.bias is None else np.array(core.bias)
-
-        def by_group(x: Tensor) -> Tensor:
-            if keras.backend.is_keras_tensor(x):
-                return stock(x)
-            return operator.apply(ops.cast(x, core.compute_dtype), taps) + bias
-
-        return by_group
+    def _around(self, linear: Linear) -> list[Primitive]:
+        """`_applied` in primitives, given those of the operator and the bias."""
+        return [linear]
 
     @contextlib.contextmanager
     def _named(self) -> Iterator[None]:

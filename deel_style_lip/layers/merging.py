@@ -1,8 +1,6 @@
 """A residual connection that keeps the constant."""
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -10,12 +8,15 @@ import numpy as np
 from keras import ops
 
 from deel_style_lip.backend import Tensor
-from deel_style_lip.core.layer import Gain, LipschitzLayer, rounded_up, serializable
+from deel_style_lip.core.layer import serializable
+from deel_style_lip.program.primitive_layer import PrimitiveLayer
+from deel_style_lip.program.primitives.affine import Sum
+from deel_style_lip.program.primitives.base import Primitive
 from deel_style_lip.user_io import arguments
 
 
 @serializable
-class ResidualMerge(LipschitzLayer):
+class ResidualMerge(PrimitiveLayer):
     """α·shortcut + (1 − α)·branch, with α learnt in (0, 1). Call it on `[shortcut, branch]`.
 
     If both are 1-Lipschitz functions of the model's input, so is the result, while
@@ -41,18 +42,17 @@ class ResidualMerge(LipschitzLayer):
         self.logit = self._add_exact_weight(name="logit", shape=(1,), initializer=start)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return self._merged([ops.cast(s, self.compute_dtype) for s in self._shares()], inputs)
+        self.compute_output_shape([tuple(x.shape) for x in inputs])
+        shares = tuple(ops.cast(share, self.compute_dtype) for share in self._shares())
+        return Sum(shares, broadcasts=False).apply(*inputs)
 
-    def gain(self, input_shape: Any) -> Gain:
-        shares = [float(np.array(share)[0]) for share in self._shares()]
-        total = sum(shares)
-        return Gain(rounded_up(total), 2, weights=tuple(share / total for share in shares))
+    def primitives(self, input_shape: Any) -> list[Primitive]:
+        self.compute_output_shape(input_shape)
+        return [Sum(tuple(map(np.array, self._shares())), broadcasts=False)]
 
     def target(self, constants: list[float]) -> tuple[float, float]:
-        return super().target([max(constants)])
-
-    def frozen(self) -> Callable[[Tensor], Tensor]:
-        return functools.partial(self._merged, [np.array(share) for share in self._shares()])
+        larger = ops.maximum if any(map(ops.is_tensor, constants)) else max
+        return super().target([larger(*constants)])
 
     def compute_output_shape(self, input_shape: Any) -> Any:
         shapes = [tuple(shape[1:]) for shape in input_shape if isinstance(shape, list | tuple)]
@@ -69,10 +69,3 @@ class ResidualMerge(LipschitzLayer):
     def _shares(self) -> list[Tensor]:
         share = ops.sigmoid(self.logit)
         return [share * self.k_coef_lip, (1 - share) * self.k_coef_lip]
-
-    def _merged(self, shares: list[Tensor], inputs: list[Tensor]) -> Tensor:
-        shape = self.compute_output_shape([tuple(x.shape) for x in inputs])
-        shortcut, branch = (x * share for x, share in zip(inputs, shares, strict=True))
-        if None in shape[1:]:  # a sum would broadcast a size that turns out to be 1
-            return ops.sum(ops.stack([shortcut, branch], axis=1), axis=1)
-        return shortcut + branch

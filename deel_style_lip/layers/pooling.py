@@ -1,20 +1,20 @@
 """Pooling, scaled so that its constant is `k_coef_lip`."""
 
-import abc
-import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import keras
 from keras import ops
 
 from deel_style_lip import backend
-from deel_style_lip.backend import Shape, Tensor, fused, tracing
-from deel_style_lip.core.layer import Gain, rounded_up, scaled, serializable
-from deel_style_lip.core.operators import borders, layout
+from deel_style_lip.backend import Shape, Tensor
+from deel_style_lip.core.layer import serializable
+from deel_style_lip.core.operators import borders
 from deel_style_lip.layers.channelwise import ChannelsLayer
-from deel_style_lip.linalg import norms
+from deel_style_lip.program.primitives.averages import AveragePool
+from deel_style_lip.program.primitives.base import Primitive
+from deel_style_lip.program.primitives.groups import L2Pool, NormPool
 from deel_style_lip.user_io import arguments
 
 
@@ -27,14 +27,8 @@ class Pooling(ChannelsLayer):
         super().__init__(data_format, **kwargs)
         self.input_spec = keras.InputSpec(ndim=self.rank + 2)
 
-    @abc.abstractmethod
-    def _pool(self, x: Tensor) -> Tensor:
-        """Pools a channels-last tensor, with a constant of 1."""
-
-    def _transform(self, x: Tensor, *parameters: Tensor) -> Tensor:
-        dtype = backend.dtype_of(x)
-        wide = backend.at_least_float32(dtype)
-        return self._pool(x) if dtype == wide else ops.cast(self._pool(ops.cast(x, wide)), dtype)
+    def forward(self, inputs: Tensor) -> Tensor:
+        return ops.cast(super().forward(backend.widened(inputs)), inputs.dtype)
 
 
 class _Windows(Pooling):
@@ -52,9 +46,6 @@ class _Windows(Pooling):
         self.strides = arguments.per_axis("strides", strides, self.rank)
         self.padding = arguments.one_of("padding", padding, ("valid",))
 
-    def gain(self, input_shape: Shape) -> Gain:
-        return Gain(rounded_up(self.k_coef_lip), roundings=math.prod(self.pool_size) + 6)
-
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         stock = getattr(keras.layers, f"AveragePooling{self.rank}D")
         return stock(**self._geometry()).compute_output_shape(input_shape)
@@ -66,35 +57,28 @@ class _Windows(Pooling):
         names = ("pool_size", "strides", "padding", "data_format")
         return {name: getattr(self, name) for name in names}
 
-    def _mean(self, x: Tensor) -> Tensor:
-        # LiteRT has no such op, and TensorFlow has none in float64.
-        if self.rank == 3 and (backend.dtype_of(x) == "float64" or not tracing.is_private()):
-            return self._by_axis(lambda parts: sum(parts[1:], parts[0]) / len(parts), x)
-        return ops.average_pool(x, self.pool_size, self.strides, self.padding, "channels_last")
-
-    def _by_axis(self, combine: Callable[[list[Tensor]], Tensor], x: Tensor) -> Tensor:
-        """Pools one axis after another; `combine` gets the pixels at each place in the window."""
-        for axis, window in enumerate(zip(self.pool_size, self.strides, strict=True), 1):
-            x = combine(layout.taps(x, axis, *window))
-        return x
-
-    def _rescaled(self, pooled: Tensor, exponent: float) -> Tensor:
-        """Scales to 1 a pooling whose constant on one window of n pixels is n^`exponent`."""
+    def _inverse_constant(self, exponent: float) -> float:
+        """For a pooling whose constant on one window of n pixels is n^`exponent`."""
         overlap = borders.window_overlap(self.pool_size, self.strides)
-        return scaled(pooled, math.prod(self.pool_size) ** -exponent / overlap)
+        return math.prod(self.pool_size) ** -exponent / overlap
 
 
 class _Average(_Windows):
-    def _pool(self, x: Tensor) -> Tensor:
-        return self._rescaled(self._mean(x), -0.5)
+    def _primitives(self, shape: Shape, *parameters: Tensor) -> list[Primitive]:
+        return [AveragePool(self.pool_size, self.strides)]
+
+    @property
+    def _factor(self) -> float:
+        return self.k_coef_lip * self._inverse_constant(-0.5)
 
 
 class _L2Norm(_Windows):
-    def _pool(self, x: Tensor) -> Tensor:
-        return self._rescaled(fused.l2_pool(x, self.pool_size, self.strides, self._norms), 0.0)
+    def _primitives(self, shape: Shape, *parameters: Tensor) -> list[Primitive]:
+        return [L2Pool(self.pool_size, self.strides)]
 
-    def _norms(self, x: Tensor) -> Tensor:
-        return norms.safe_sqrt(self._mean(ops.square(x))) * math.sqrt(math.prod(self.pool_size))
+    @property
+    def _factor(self) -> float:
+        return self.k_coef_lip * self._inverse_constant(0.0)
 
 
 class _PNorm(_Windows):
@@ -104,29 +88,15 @@ class _PNorm(_Windows):
         if self.p < 1:
             raise ValueError(f"`p` must be at least 1 to have a constant, but received {p!r}.")
 
-    def gain(self, input_shape: Shape) -> Gain:
-        return Gain(rounded_up(self.k_coef_lip), roundings=sum(self.pool_size) + 40 * self.rank)
-
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "p": self.p if self.p < math.inf else "inf"}  # as JSON
 
-    def _pool(self, x: Tensor) -> Tensor:
-        pooled = self._by_axis(self._norm, ops.abs(x))  # a norm of norms is the whole one
-        return self._rescaled(pooled, max(0.0, 1 / self.p - 0.5))
+    def _primitives(self, shape: Shape, *parameters: Tensor) -> list[Primitive]:
+        return [NormPool(self.pool_size, self.strides, self.p)]
 
-    def _norm(self, parts: list[Tensor]) -> Tensor:
-        largest = functools.reduce(ops.maximum, parts)
-        if self.p == math.inf:
-            return largest
-        unit = norms.nonzero(ops.stop_gradient(largest))  # so that no power overflows
-        first, *others = (_power(part / unit, self.p) for part in parts)
-        root = _power(sum(others, first), 1 / self.p)
-        return root * ops.stop_gradient(largest)
-
-
-def _power(x: Tensor, exponent: float) -> Tensor:
-    """For x of at least 0. `ops.power` is slower, and its roots are infinitely steep at 0."""
-    return ops.exp(exponent * ops.log(ops.maximum(x, 1e-30)))
+    @property
+    def _factor(self) -> float:
+        return self.k_coef_lip * self._inverse_constant(max(0.0, 1 / self.p - 0.5))
 
 
 @serializable

@@ -1,5 +1,6 @@
 """Changes of resolution that only move values, and so lose nothing."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -8,9 +9,11 @@ import keras
 import numpy as np
 
 from deel_style_lip.backend import Shape, Tensor
-from deel_style_lip.core.layer import Gain, scaling_gain, serializable
+from deel_style_lip.core.layer import serializable
 from deel_style_lip.core.operators import layout
 from deel_style_lip.layers.channelwise import ChannelsLayer
+from deel_style_lip.program.primitives.base import Primitive
+from deel_style_lip.program.primitives.piecewise import Move
 from deel_style_lip.user_io import arguments
 
 
@@ -22,9 +25,6 @@ class _Sampling(ChannelsLayer):
         sizes = arguments.per_axis("pool_size", pool_size, np.size(pool_size))
         self.pool_size = sizes if np.ndim(pool_size) else sizes[0]
         self.input_spec = keras.InputSpec(min_ndim=3, max_ndim=5)
-
-    def gain(self, input_shape: Shape) -> Gain:
-        return scaling_gain(self.k_coef_lip)
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), "pool_size": self.pool_size}
@@ -58,8 +58,9 @@ class InvertibleDownSampling(_Sampling):
         smaller = [size and -(-size // step) for size, step in zip(sizes, block, strict=True)]
         return self._with_sizes(input_shape, smaller, channels)
 
-    def _transform(self, x: Tensor, *parameters: Tensor) -> Tensor:
-        return layout.to_depth(x, self._dividing_block(list(x.shape[1:-1])))
+    def _primitives(self, shape: Shape, *parameters: Tensor) -> list[Primitive]:
+        block = self._dividing_block(self._sizes(shape))
+        return [Move(functools.partial(layout.to_depth, block=block))]
 
     def _dividing_block(self, sizes: list[int | None]) -> tuple[int, ...]:
         block = self._block((None, *sizes, None))
@@ -85,7 +86,7 @@ class InvertibleUpSampling(_Sampling):
         larger = [size and size * step for size, step in zip(sizes, block, strict=True)]
         return self._with_sizes(input_shape, larger, depth // math.prod(block))
 
-    def _transform(self, x: Tensor, *parameters: Tensor) -> Tensor:
-        block = self._block(x.shape)
-        self._known_channels(x.shape, -1, math.prod(block))
-        return layout.to_space(x, block)
+    def _primitives(self, shape: Shape, *parameters: Tensor) -> list[Primitive]:
+        block = self._block(shape)
+        self._known_channels(shape, self._channel_axis, math.prod(block))
+        return [Move(functools.partial(layout.to_space, block=block))]

@@ -1,22 +1,17 @@
 """SLL residual blocks (Araujo et al., arXiv 2303.03169)."""
 
 import functools
-import math
-from collections.abc import Callable
 from typing import Any
-
-import numpy as np
-from keras import ops
 
 from deel_style_lip.backend import Shape, Tensor
 from deel_style_lip.core import operators, parametrizations
-from deel_style_lip.core.layer import Gain, rounded_up, scaled, serializable
+from deel_style_lip.core.layer import scaled, serializable
 from deel_style_lip.layers import geometry
 from deel_style_lip.layers.kernel import KernelLayer
-from deel_style_lip.linalg import convolution_norm
+from deel_style_lip.program.primitives.affine import Linear, scaling
+from deel_style_lip.program.primitives.base import Primitive
+from deel_style_lip.program.primitives.piecewise import Reflection, reflected
 from deel_style_lip.user_io import arguments
-
-Function = Callable[[Tensor], Tensor]
 
 
 class _Block(KernelLayer):
@@ -26,6 +21,7 @@ class _Block(KernelLayer):
     between k·(1 − 2‖V‖²) and k.
     """
 
+    is_linear = False
     operator: operators.Dense | operators.Convolution
 
     def __init__(self, operator: operators.Operator, **kwargs: Any) -> None:
@@ -39,22 +35,6 @@ class _Block(KernelLayer):
             )
         super().__init__(operator, parametrizations.Rescaled(), **kwargs)
 
-    def gain(self, input_shape: Shape) -> Gain:
-        kernel = ops.convert_to_numpy(self.effective_kernel())
-        by_matrix = self.operator.matrix_bound(kernel)
-        norm = by_matrix
-        if isinstance(self.operator, operators.Convolution):
-            norm = min(norm, convolution_norm.absolute_norm(self.operator.by_group(kernel)))
-        adjoint, transposed = self.operator.adjoint(kernel)
-        terms = self.operator.roundings(kernel.shape) + adjoint.roundings(tuple(transposed.shape))
-        bias = 0 if self.bias is None else np.linalg.norm(np.asarray(self.bias, np.float64))
-        return Gain(
-            rounded_up(self.k_coef_lip * float(np.maximum(1, 2 * norm**2 - 1))),
-            # Each product's error is doubled, and the first one's input counts beside its output.
-            roundings=4 * terms * math.ceil(np.nan_to_num(by_matrix, posinf=1)) + 4,
-            offset=self.k_coef_lip * float(bias) / math.sqrt(self.channels),
-        )
-
     def forward_shape(self, input_shape: Shape) -> Shape:
         return tuple(input_shape)
 
@@ -62,23 +42,14 @@ class _Block(KernelLayer):
     def _kernel_norm(self) -> float:
         return 1.0
 
-    @property
-    def _is_one_stock_layer(self) -> bool:
-        return False
-
     def _applied(self, kernel: Tensor, x: Tensor) -> Tensor:
         adjoint, transposed = self.operator.adjoint(kernel * -2)
         inward = functools.partial(super()._applied, kernel)
-        return self._residual(inward, lambda hidden: adjoint.apply(hidden, transposed), x)
+        outputs = reflected(inward, lambda hidden: adjoint.apply(hidden, transposed), x)
+        return scaled(outputs, self.k_coef_lip)
 
-    def _frozen(self, operator: Any, kernel: Tensor) -> Function:
-        adjoint, transposed = operator.adjoint(kernel * -2)
-        back = adjoint.stock_layer(transposed, None, name=f"{self.name}_back")
-        outward = functools.partial(adjoint.around, back)
-        return functools.partial(self._residual, super()._frozen(operator, kernel), outward)
-
-    def _residual(self, inward: Function, outward: Function, x: Tensor) -> Tensor:
-        return scaled(x + outward(ops.relu(inward(x))), self.k_coef_lip)
+    def _around(self, linear: Linear) -> list[Primitive]:
+        return [Reflection(linear), *scaling(self.k_coef_lip)]
 
 
 @serializable

@@ -143,3 +143,8 @@ def proven_norm(matrices: np.ndarray) -> float:
     # The product and the eigenvalues each err by at most about rows * columns roundings.
     slack = 4 * (stack.shape[-2] * stack.shape[-1] + 64) * np.finfo(np.float64).eps
     return largest * math.sqrt(top) * float(1 + slack)
+
+
+def roundings_of_products(terms: int) -> int:
+    """One for each term of a sum and for a bias. The products together weigh the root of that."""
+    return terms + math.isqrt(terms) + 2

@@ -1,5 +1,7 @@
 """The true class's score and its rivals', from logits and a `truth` of ones and zeros."""
 
+from typing import Any
+
 import numpy as np
 from keras import ops
 
@@ -31,3 +33,14 @@ def as_classes(truth: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     if logits.shape[1] > 1:
         return truth, logits
     return ops.concatenate([1 - truth, truth], axis=1), per_class(logits)
+
+
+def squared_distances(
+    chosen: Tensor, vectors: Tensor, library: Any = ops, slack: float = 0
+) -> Tensor:
+    """‖v − wⱼ‖² for each row v of `chosen` and each class vector wⱼ, a column of `vectors`.
+
+    `library` is `keras.ops` or NumPy. The sum cancels, which `slack` times its terms makes up for.
+    """
+    squares = library.sum(chosen * chosen, axis=1)[:, None] + library.sum(vectors * vectors, axis=0)
+    return squares * (1 + slack) - 2 * library.matmul(chosen, vectors)

@@ -2,15 +2,19 @@
 
 import functools
 import math
+import warnings
+from collections.abc import Callable
 from typing import Any
 
+import keras
 from keras import ops
 
-from deel_style_lip import program
-from deel_style_lip.backend import Tensor, replicas
+from deel_style_lip import backend
+from deel_style_lip.backend import Tensor, internals, replicas
 from deel_style_lip.core.layer import serializable
-from deel_style_lip.linalg import norms, scores
+from deel_style_lip.linalg import scores
 from deel_style_lip.losses.base import LipschitzLoss
+from deel_style_lip.program import heads, walk
 from deel_style_lip.user_io import arguments
 
 _CLOSEST = 1e-3  # the distance below which two class vectors count as that far apart
@@ -21,9 +25,9 @@ class RadiusLoss(LipschitzLoss):
     """Trains for certified accuracy at the radius `epsilon`, with one output or one per class.
 
     With rⱼ = (z_y − zⱼ)/(L‖w_y − wⱼ‖) the signed radius against rival j, it is T(1 − e^(−γc))/γ,
-    where c = log(1 + Σⱼ exp((`epsilon` − rⱼ)/T)). The class vectors w are those of a last
-    `FrobeniusDense` or `SpectralDense` with no activation. After any other layer they count as
-    orthonormal.
+    where c = log(1 + Σⱼ exp((`epsilon` − rⱼ)/T)). The class vectors w are those of the model's last
+    dense layer; without one they are orthonormal, as for `certify`. Outside `compile`, as in a loop
+    of your own, name the model with `for_model`.
 
     Args:
         epsilon: the radius that you care about, in the units of the model's input.
@@ -33,7 +37,9 @@ class RadiusLoss(LipschitzLoss):
             learns, and no class is ever given up whole.
         lip_const: L, the constant of the model before that last layer.
 
-    >>> round(float(RadiusLoss(1.0, temperature=2, gamma=0)([1], [[1.0]])), 4)
+    >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
+    >>> loss = RadiusLoss(1.0, temperature=2, gamma=0).for_model(model)
+    >>> round(float(loss([1], [[1.0]])), 4)
     1.3863
     """
 
@@ -55,20 +61,23 @@ class RadiusLoss(LipschitzLoss):
         self._parameter("temperature", temperature)
         self._parameter("gamma", gamma, zero=True)
         self._parameter("lip_const", lip_const)
+        self._kernel: Callable[[], Tensor | None] | None = None
 
-    def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
-        kernel = program.class_vectors(y_pred)
-        if kernel is not None:  # Keras's own cast would lose the mark
-            y_pred = program.with_class_vectors(ops.cast(y_pred, self.dtype), kernel)
-        return super().__call__(y_true, y_pred, sample_weight)
+    def for_model(self, model: keras.Layer, output: int = 0) -> "RadiusLoss":
+        """A loss with the same variables, which reads the class vectors of this model's output."""
 
-    def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        kernel = program.class_vectors(y_pred)
-        per_sample = functools.partial(self.per_sample, kernel=kernel() if kernel else None)
-        return self._decoded(per_sample, y_true, y_pred)
+        @functools.cache
+        def head() -> heads.DenseHead | None:
+            graph = walk.trace(model)  # only now, since the model may not have been built before
+            return heads.dense_head(graph.calls, keras.tree.flatten(graph.outputs)[output])
 
-    def per_sample(self, truth: Tensor, logits: Tensor, kernel: Tensor | None = None) -> Tensor:
-        distances = self._value("lip_const") * _distances(truth, kernel)
+        bound: Any = object.__new__(type(self))  # Keras's own copy goes through a file
+        vars(bound).update(vars(self))
+        bound._kernel = lambda: (found := head()) and found.kernel()
+        return bound
+
+    def per_sample(self, truth: Tensor, logits: Tensor) -> Tensor:
+        distances = self._value("lip_const") * _distances(truth, self._class_vectors())
         truth, logits = scores.as_classes(truth, logits)
         radii = (scores.own(truth, logits)[:, None] - logits) / distances
         temperature = self._value("temperature")
@@ -77,16 +86,31 @@ class RadiusLoss(LipschitzLoss):
         gamma = ops.maximum(self._value("gamma") * _class_accuracy(truth, logits), 1e-9)
         return -temperature * ops.expm1(-gamma * costs) / gamma
 
+    @backend.without_autograph
+    def _class_vectors(self) -> Tensor | None:
+        """This package's models call `for_model` in `compile`. A plain Keras model cannot."""
+        if self._kernel is not None:
+            return self._kernel()
+        model = internals.running_model()
+        if model is not None and (output := heads.output_of(model, model.loss, self)) is not None:
+            return self.for_model(model, output)._class_vectors()
+        warnings.warn(
+            "This RadiusLoss is for no one output of a model, so it takes the class vectors as "
+            "orthonormal. Use `RadiusLoss(...).for_model(model)`, or one loss for each output.",
+            stacklevel=2,
+        )
+        return None
+
 
 def _distances(truth: Tensor, kernel: Tensor | None) -> Any:
     """‖w_y − wⱼ‖ for each sample and class."""
     if kernel is None:
         return 1.0 if truth.shape[1] == 1 else math.sqrt(2)
     kernel = ops.cast(kernel, truth.dtype)
-    squares = ops.sum(ops.square(kernel), axis=0)
+    chosen = ops.zeros_like(kernel[None, :, 0])  # one output is paired with 0
     if truth.shape[1] > 1:
-        products = ops.matmul(ops.matmul(truth, norms.transposed(kernel)), kernel)
-        squares = scores.own(truth, squares)[:, None] - 2 * products + squares
+        chosen = ops.matmul(truth, ops.transpose(kernel))
+    squares = scores.squared_distances(chosen, kernel)
     return ops.sqrt(ops.maximum(squares, _CLOSEST**2))
 
 

@@ -6,8 +6,7 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from deel_style_lip import program
-from deel_style_lip.backend import Tensor, replicas
+from deel_style_lip.backend import Tensor, replicas, trainer_hooks
 from deel_style_lip.core.layer import serializable
 from deel_style_lip.linalg import scores
 from deel_style_lip.losses.base import LipschitzLoss, hinge, hinge_and_kr
@@ -131,7 +130,7 @@ class MulticlassSoftHKR(_Rivals):
         before = self._value("current_mean")
         sums = ops.stack([ops.sum(ops.abs(logits)), ops.cast(ops.size(logits), logits.dtype)])
         total, count = ops.unstack(replicas.total(sums))
-        if not program.keeps_updates(self.current_mean):
+        if not trainer_hooks.keeps_updates(self.current_mean):
             return total / count  # which the running mean would settle near
         mean = self.alpha_mean * before + (1 - self.alpha_mean) * total / count
         mean = ops.where(ops.isfinite(mean), mean, before)  # loss scaling skips such a step

@@ -2,43 +2,21 @@
 
 import dataclasses
 import functools
-import itertools
+import inspect
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 from keras import KerasTensor, tree
-from keras.src.models.functional import Functional
+from keras.backend import is_float_dtype
 
-from deel_style_lip.core.layer import LipschitzLayer
-from deel_style_lip.program.hooks import ScaledContainer
+from deel_style_lip.backend import internals
+from deel_style_lip.core.layer import LipschitzLayer, ScaledContainer
+from deel_style_lip.program import classes
 
-T = TypeVar("T")
-
-
-def _stock(names: str) -> tuple[type, ...]:
-    return tuple(getattr(keras.layers, name) for name in names.split())
-
-
-# Identities at inference. Unlike dropout, they augment unless they are told `training=False`.
-AUGMENTATIONS = _stock(
-    """AugMix CutMix MixUp Mosaic RandAugment RandomBrightness RandomColorDegeneration
-    RandomColorJitter RandomContrast RandomCrop RandomElasticTransform RandomErasing RandomFlip
-    RandomGaussianBlur RandomGrayscale RandomHue RandomInvert RandomPerspective RandomPosterization
-    RandomRotation RandomSaturation RandomSharpness RandomShear RandomTranslation RandomZoom
-    Solarization"""
-)
-_FUSED = _stock(
-    """Dense Conv1D Conv2D Conv3D Conv1DTranspose Conv2DTranspose Conv3DTranspose DepthwiseConv1D
-    DepthwiseConv2D SeparableConv1D SeparableConv2D"""
-)
-_KNOWN_CALLS = (
-    LipschitzLayer,
-    ScaledContainer,
-    Functional,
-    *Functional.__mro__,
-    *keras.Sequential.__mro__,
-)
+# The stock layers that end by applying their `activation`.
+_WITH_ACTIVATION = """Dense EinsumDense Conv1D Conv2D Conv3D Conv1DTranspose Conv2DTranspose
+    Conv3DTranspose DepthwiseConv1D DepthwiseConv2D SeparableConv1D SeparableConv2D"""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,7 +25,8 @@ class Call:
 
     Attributes:
         name: the operation's name, after those of the models around it.
-        bare: whether the layer's fused activation is left out, as a call of its own.
+        kwargs: they include `training=True` wherever Keras would pass that under `predict`.
+        bare: whether the layer's own activation is left out, as a call of its own.
     """
 
     name: str
@@ -64,68 +43,92 @@ class Call:
         return self.operation.activation if kind is keras.layers.Activation else kind
 
     @property
+    def stock_name(self) -> str | None:
+        return classes.stock_name(self.kind)
+
+    @property
+    def kind_name(self) -> str:
+        return getattr(self.kind, "__name__", type(self.kind).__name__)
+
+    @property
     def inputs(self) -> list[KerasTensor]:
-        return [leaf for leaf in tree.flatten((self.args, self.kwargs)) if _symbolic(leaf)]
+        return list(filter(_symbolic, tree.flatten((self.args, self.kwargs))))
 
     @property
     def outputs(self) -> list[KerasTensor]:
         return tree.flatten(self.result)
 
-    def apply(self, function: Callable[..., Any], values: Iterable[Any]) -> list[Any]:
-        """Calls `function` with this call's arguments, and `values` in place of its inputs."""
+    def with_inputs(self, values: Iterable[Any]) -> "Call":
+        """The same call, with `values` in place of its inputs."""
         remaining = iter(values)
         structure = (self.args, self.kwargs)
         leaves = [next(remaining) if _symbolic(leaf) else leaf for leaf in tree.flatten(structure)]
         args, kwargs = tree.pack_sequence_as(structure, leaves)
-        return tree.flatten(function(*args, **kwargs))
+        return dataclasses.replace(self, args=args, kwargs=kwargs)
+
+    def bound_to(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` as a function of the inputs alone, with this call's other arguments."""
+
+        def bound(*inputs: Any) -> Any:
+            call = self.with_inputs(inputs)
+            return function(*call.args, **call.kwargs)
+
+        return bound
 
 
 @dataclasses.dataclass(frozen=True)
 class Graph:
     """A model as a flat list of calls. `inputs` and `outputs` keep the model's structure."""
 
+    name: str
     inputs: Any
     calls: list[Call]
     outputs: Any
-
-    def run(self, inputs: list[T], visit: Callable[[Call, list[T]], list[T]]) -> list[T]:
-        """Pushes one value per input through the calls, and returns one per output."""
-        values = dict(zip(map(id, tree.flatten(self.inputs)), inputs, strict=True))
-        for call in self.calls:
-            results = visit(call, [values[id(tensor)] for tensor in call.inputs])
-            values.update(zip(map(id, call.outputs), results, strict=True))
-        return [values[id(tensor)] for tensor in tree.flatten(self.outputs)]
-
-    def without_last(self) -> "Graph":
-        """The graph that ends at the one input of the last call."""
-        (output,) = self.calls[-1].inputs
-        return Graph(self.inputs, self.calls[:-1], output)
 
 
 class ContainerScale(keras.layers.Rescaling):
     """Stands in a graph for the `k_coef_lip` of a model."""
 
 
-def trace(model: keras.Layer) -> Graph:
-    """Lists the calls of a built model or layer, for any batch size. It changes nothing."""
-    inputs = declared_inputs(model)
-    calls: list[Call] = []
-    walk = _Walk(calls, "", training=False)
-    outputs = (
-        walk.enter(model, inputs) if _functional(model) is not None else walk.visit(model, inputs)
-    )
-    return Graph(inputs, _leading_to(outputs, calls), outputs)
+class Autocast(keras.layers.Identity):
+    """Stands in a graph for the cast with which Keras brings an input to a layer's dtype."""
+
+
+def trace(
+    model: keras.Layer,
+    inputs: Any = None,
+    training: bool = False,
+    kept_whole: Callable[[keras.Model], Any] = lambda model: False,
+) -> Graph:
+    """Lists the calls of a built model or layer, for any batch size. It changes nothing.
+
+    Args:
+        model: what to walk through.
+        inputs: symbolic ones, instead of those that it was built on.
+        training: what it is called with.
+        kept_whole: which nested models to list as one call.
+    """
+    inputs = declared_inputs(model) if inputs is None else inputs
+    walk = _Walk(training, kept_whole)
+    nested = classes.runs_its_graph(model)
+    outputs = walk.enter("", model, inputs) if nested else walk.visit("", model, inputs)
+    needed, calls = set(map(id, tree.flatten(outputs))), []
+    for call in reversed(walk.calls):  # some only feed an unused output of a nested model
+        if needed.intersection(map(id, call.outputs)):
+            needed.update(map(id, call.inputs))
+            calls.append(call)
+    return Graph(model.name, inputs, calls[::-1], outputs)
 
 
 def declared_inputs(model: keras.Layer) -> Any:
     """New symbolic inputs for a built model or layer, with a free batch size."""
     if not isinstance(model, keras.Layer):
         raise TypeError(f"Expected a Keras model or layer, but received {type(model).__name__}.")
-    functional = _functional(model)
-    if functional is not None:
-        declared = functional._inputs_struct
+    if (functional := internals.functional_of(model)) is not None:
+        declared = functional.input
     elif shape := (model.get_build_config() or {}).get("input_shape"):
-        declared = tree.map_shape_structure(KerasTensor, shape)
+        dtype = model.compute_dtype if is_float_dtype(model.compute_dtype) else None
+        declared = tree.map_shape_structure(lambda s: KerasTensor(s, dtype), shape)
     else:
         raise ValueError(
             f"{model.name!r} has no input shape yet. Start it with `keras.Input(shape)`, or call "
@@ -136,150 +139,138 @@ def declared_inputs(model: keras.Layer) -> Any:
     )
 
 
-def at_inference(model: keras.Layer, inputs: Any) -> Any:
-    """Calls a model or layer of one input as `predict` would."""
-    packed = tree.pack_sequence_as(declared_inputs(model), [inputs])
-    return model(packed, training=False) if model._call_has_training_arg else model(packed)
+def at_inference(model: keras.Layer, *inputs: Any) -> Any:
+    """Calls a model or layer as `predict` would."""
+    return model(tree.pack_sequence_as(declared_inputs(model), inputs), training=False)
 
 
-def declares_its_gain(operation: Any) -> bool:
-    """Whether this is one of our layers, and no subclass has changed it without a new `gain`."""
-    if not isinstance(operation, LipschitzLayer) or not _has_known_call(operation):
-        return False
-    latest = next(cls for cls in type(operation).__mro__ if {"forward", "gain"} & vars(cls).keys())
-    return "gain" in vars(latest)
-
-
-def operation_type(expression: Callable[[KerasTensor], KerasTensor]) -> type:
-    """The class of the op that ends `expression`; Keras does not export these classes."""
-    return type(expression(KerasTensor((None, 2)))._keras_history.operation)
-
-
-def assemble(inputs: Any, outputs: Any, name: str) -> keras.Model:
-    """A functional model of new operations, renamed where two of them share a name."""
-    owners: dict[str, keras.Operation] = {}
-    pending, seen = tree.flatten((outputs, inputs)), set()
-    while pending:
-        operation, index, _ = pending.pop()._keras_history
-        if (id(operation), index) in seen:
-            continue
-        seen.add((id(operation), index))
-        numbered = (f"{operation.name}_{number}" for number in itertools.count(1))
-        candidates = itertools.chain([operation.name], numbered)
-        operation.name = next(c for c in candidates if owners.setdefault(c, operation) is operation)
-        pending += operation._inbound_nodes[index].input_tensors
-    return keras.Model(inputs, outputs, name=name)
-
-
-def condense(model: keras.Layer) -> None:
-    """Condenses each of our layers inside the model, whether or not a walk can reach it."""
-    for layer in model._flatten_layers():
-        if isinstance(layer, LipschitzLayer) and layer.built:
-            layer.condense()
-
-
-@dataclasses.dataclass(frozen=True)
 class _Walk:
-    calls: list[Call]
-    prefix: str
-    training: bool  # whether an enclosing model was called with `training=True`
+    """Follows Keras's own order, in which a `training` argument also reaches all later calls."""
 
-    def visit(self, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
-        name = self.prefix + operation.name
-        training = self.training or bool(kwargs.get("training"))
-        if _functional(operation) is not None and kwargs.get("mask") is None:
-            inner = _Walk(self.calls, f"{name}/", training)
-            return inner.enter(operation, args[0] if args else kwargs["inputs"])
-        if type(operation) is keras.layers.Pipeline and args and kwargs.get("mask") is None:
-            inner = _Walk(self.calls, f"{name}/", training)
-            return functools.reduce(lambda x, step: inner.visit(step, x), operation.layers, args[0])
-        if type(operation) is keras.layers.Activation and isinstance(
-            operation.activation, keras.Layer
+    def __init__(self, training: bool | None, kept_whole: Callable[[keras.Model], Any]) -> None:
+        self.calls: list[Call] = []
+        self._training, self._kept_whole = training, kept_whole
+
+    def visit(self, prefix: str, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
+        call = Call(prefix + operation.name, operation, args, kwargs, None)
+        if isinstance(operation, keras.Layer):
+            call = self._with_training(call)
+        plain = kwargs.keys() <= {"training"} and args and not classes.patched(operation)
+        if classes.runs_its_graph(operation) and kwargs.get("mask") is None:
+            if not self._kept_whole(operation):
+                return self.enter(f"{call.name}/", operation, args[0] if args else kwargs["inputs"])
+        elif plain and call.stock_name == "layers.Pipeline":
+            told = {"training": True} if call.kwargs.get("training") else {}
+            visits = (
+                functools.partial(self.visit, f"{call.name}/", step, **told)
+                for step in operation.layers
+            )
+            return functools.reduce(lambda x, visit: visit(x), visits, args[0])
+        call = self._autocast(call)
+        if (
+            plain
+            and type(operation) is keras.layers.Activation
+            and isinstance(call.kind, keras.Layer)
         ):
-            (source,) = filter(_symbolic, (*args, *kwargs.values()))
-            return self._activate(operation, source, training)
-        if training and isinstance(operation, keras.Layer) and operation._call_has_training_arg:
+            return self._activate(prefix, operation, *call.inputs)
+        if (
+            plain
+            and call.stock_name == "layers.SpectralNormalization"
+            and not call.kwargs.get("training")
+        ):
+            inner = self.visit(f"{call.name}/", operation.layer, *call.inputs)
+            return self._cast(call.name, inner, operation.compute_dtype)
+        return self._record(prefix, call)
+
+    def enter(self, prefix: str, model: keras.Model, inputs: Any) -> Any:
+        functional = internals.functional_of(model)
+        if isinstance(inputs, dict) and not isinstance(functional.input, dict):
+            inputs = [inputs[declared.name] for declared in functional.inputs]
+        pairs = zip(tree.flatten(inputs), functional.inputs, strict=True)
+        outputs = internals.run_graph(
+            functional,
+            [self._conform(prefix, x, declared) for x, declared in pairs],
+            lambda operation: functools.partial(self.visit, prefix, operation),
+        )
+        if isinstance(outputs, list | tuple) and len(outputs) == 1:
+            (outputs,) = outputs
+        if not isinstance(model, ScaledContainer) or model.k_coef_lip == 1:
+            return outputs
+        scale = functools.partial(ContainerScale, model.k_coef_lip, name="k_coef_lip")
+        return tree.map_structure(lambda y: self.visit(prefix, scale(dtype=y.dtype), y), outputs)
+
+    def _with_training(self, call: Call) -> Call:
+        parameter = inspect.signature(call.operation.call).parameters.get("training")
+        training = self._training = call.kwargs.get("training", self._training)
+        kwargs = {
+            key: value for key, value in call.kwargs.items() if parameter or key != "training"
+        }
+        if parameter and training is None and "training" not in kwargs:
+            training = parameter.default is True
+        if parameter and training:
             kwargs["training"] = True
-        bare = type(operation) in _FUSED or declares_its_gain(operation)
-        result = operation.compute_output_spec(*args, **kwargs)
+        return dataclasses.replace(call, kwargs=kwargs)
+
+    def _record(self, prefix: str, call: Call) -> Any:
+        operation = call.operation
+        ours = classes.declares_its_gain(operation)
+        bare = ours or (call.stock_name or "").removeprefix("layers.") in _WITH_ACTIVATION.split()
+        activation = operation.activation if bare else None
+        result = operation.compute_output_spec(*call.args, **call.kwargs)
+        if ours and isinstance(activation, keras.Layer):
+            result = KerasTensor(operation.forward_shape(call.inputs[0].shape), result.dtype)
         # An operation may return its input's spec, and a run tells tensors apart by identity.
         result = tree.map_structure(lambda x: KerasTensor(x.shape, x.dtype), result)
-        activation = operation.activation if bare else None
-        if isinstance(activation, keras.Layer) and isinstance(operation, LipschitzLayer):
-            (source,) = filter(_symbolic, (*args, *kwargs.values()))
-            result = KerasTensor(operation.forward_shape(source.shape), result.dtype)
-        self.calls.append(Call(name, operation, args, kwargs, result, bare))
+        self.calls.append(dataclasses.replace(call, result=result, bare=bare))
         if activation is None or activation is keras.activations.linear:
             return result
-        return self._activate(operation, result, training)
+        return self._activate(prefix, operation, result)
 
-    def _activate(self, host: keras.Layer, x: KerasTensor, training: bool) -> KerasTensor:
+    def _activate(self, prefix: str, host: keras.Layer, x: KerasTensor) -> KerasTensor:
         """Visits the activation of a layer as a call of its own."""
         activation = host.activation
         if not isinstance(activation, keras.Layer):
             label = f"{host.name}_{getattr(activation, '__name__', 'activation')}"
-            activation = keras.layers.Activation(activation, name=label, dtype=host.dtype)
+            activation = keras.layers.Activation(activation, name=label, dtype=x.dtype)
         elif not activation.built:  # a stock layer leaves that to its first real call
             activation(x)
-        activated = dataclasses.replace(self, training=training).visit(activation, x)
+        activated = self.visit(prefix, activation, x)
         if activated.shape != x.shape and not isinstance(host, LipschitzLayer):
             raise ValueError(
-                f"The activation of layer {self.prefix + host.name!r} changes the shape, which "
+                f"The activation of layer {prefix + host.name!r} changes the shape, which "
                 "Keras does not expect of one. Add it as a layer of its own."
             )
         return activated
 
-    def enter(self, model: keras.Model, inputs: Any) -> Any:
-        functional = _functional(model)
-        assert functional is not None
-        if isinstance(inputs, dict) and not isinstance(functional._inputs_struct, dict):
-            inputs = [inputs[declared.name] for declared in functional.inputs]
-        pairs = zip(tree.flatten(inputs), functional.inputs, strict=True)
-        outputs = functional._run_through_graph(
-            [self._conform(x, declared) for x, declared in pairs],
-            operation_fn=lambda operation: functools.partial(self.visit, operation),
+    def _autocast(self, call: Call) -> Call:
+        """A layer casts its float inputs to its compute dtype."""
+        layer = call.operation
+        if (
+            not isinstance(layer, keras.Layer)
+            or isinstance(layer, keras.Model)
+            or not layer.autocast
+        ):
+            return call
+        return call.with_inputs(
+            [self._cast(call.name, x, layer.compute_dtype) for x in call.inputs]
         )
-        if isinstance(outputs, list | tuple) and len(outputs) == 1:
-            (outputs,) = outputs
-        if isinstance(model, ScaledContainer) and model.k_coef_lip != 1:
-            scale = ContainerScale(model.k_coef_lip, name="k_coef_lip", dtype=functional.dtype)
-            outputs = tree.map_structure(functools.partial(self.visit, scale), outputs)
-        return outputs
 
-    def _conform(self, x: KerasTensor, declared: KerasTensor) -> KerasTensor:
+    def _cast(self, name: str, x: KerasTensor, dtype: str) -> KerasTensor:
+        if x.dtype == dtype or not (is_float_dtype(x.dtype) and is_float_dtype(dtype)):
+            return x
+        cast, result = Autocast(name="cast", dtype=dtype), KerasTensor(x.shape, dtype)
+        self.calls.append(Call(f"{name}/cast", cast, (x,), {}, result))
+        return result
+
+    def _conform(self, prefix: str, x: KerasTensor, declared: KerasTensor) -> KerasTensor:
         """What a nested model silently does to its input: a cast, and a last axis of 1."""
-        if x.dtype != declared.dtype and not keras.backend.is_float_dtype(declared.dtype):
-            x = self.visit(keras.ops.cast(x, declared.dtype)._keras_history.operation, x)
-        if x.ndim == declared.ndim + 1:
-            x = self.visit(keras.ops.squeeze(x, -1)._keras_history.operation, x)
-        elif x.ndim == declared.ndim - 1:
-            x = self.visit(keras.ops.expand_dims(x, -1)._keras_history.operation, x)
+        x = self._cast(prefix + declared.name, x, declared.dtype)
+        if x.dtype != declared.dtype:
+            x = self.visit(prefix, internals.producer(keras.ops.cast(x, declared.dtype)), x)
+        if abs(x.ndim - declared.ndim) == 1:
+            change = keras.ops.squeeze if x.ndim > declared.ndim else keras.ops.expand_dims
+            x = self.visit(prefix, internals.producer(change(x, -1)), x)
         return x
-
-
-def _leading_to(outputs: Any, calls: list[Call]) -> list[Call]:
-    """Drops the calls that only feed an unused output of a nested model."""
-    needed = set(map(id, tree.flatten(outputs)))
-    kept = []
-    for call in reversed(calls):
-        if needed.intersection(map(id, call.outputs)):
-            needed.update(map(id, call.inputs))
-            kept.append(call)
-    return kept[::-1]
-
-
-def _functional(operation: Any) -> Functional | None:
-    """The graph that a model runs, unless a subclass has replaced `call`."""
-    if not isinstance(operation, keras.Model) or not _has_known_call(operation):
-        return None
-    if isinstance(operation, keras.Sequential):
-        return operation._functional
-    return operation if isinstance(operation, Functional) else None
-
-
-def _has_known_call(operation: Any) -> bool:
-    definers = (cls for cls in type(operation).__mro__ if {"call", "__call__"} & vars(cls).keys())
-    return all(cls in _KNOWN_CALLS for cls in definers) and "call" not in vars(operation)
 
 
 def _symbolic(leaf: Any) -> bool:

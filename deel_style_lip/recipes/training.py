@@ -88,12 +88,14 @@ def train(
 
     keras.utils.set_random_seed(seed)
     model, trainer = _built(plan, x, classes, epsilon, metadata)
-    certify(model, *(part[:1] for part in validation_data))  # any error comes before the work
+    certify(
+        model, *(part[:1] for part in validation_data), float32=True
+    )  # any error comes before the work
 
     def report(done: int) -> None:
         every = math.ceil(plan.epochs / _PROGRESS_CALLS)
         if progress and (done in (1, plan.epochs) or done % every == 0):
-            progress(done, plan.epochs, certify(model, *validation_data))
+            progress(done, plan.epochs, certify(model, *validation_data, float32=True))
 
     options: dict[str, Any] = {
         "batch_size": plan.batch_size,
@@ -104,7 +106,7 @@ def train(
         "callbacks": [_Epochs(report)],
     }
     resumable_fit(trainer, x, y, backup_dir=backup_dir, verbose=0, **options)
-    return Trained(model, certify(model, *validation_data), epsilon, plan)
+    return Trained(model, certify(model, *validation_data, float32=True), epsilon, plan)
 
 
 class _Epochs(keras.callbacks.Callback):

@@ -20,6 +20,7 @@ from deel_style_lip.attacks.searches import Bounds
 from deel_style_lip.certificates import certification
 from deel_style_lip.certificates.certification import Certificate
 from deel_style_lip.certificates.radii import RadiusFunction
+from deel_style_lip.data.encoding import class_names
 from deel_style_lip.dro import objectives, risk
 from deel_style_lip.dro.label_costs import LabelCosts
 from deel_style_lip.report import pictures, requirements
@@ -49,13 +50,15 @@ def audit(
     picture_shape: Sequence[int] | None = None,
     seed: int = 0,
     batch_size: int | None = None,
+    task: str | None = None,
+    float32: bool = False,
 ) -> Report:
     """Certifies a classifier on labelled data, attacks a sample, and bounds its risk under shift.
 
     The data is read once. `.save("out.html")` writes the page, and the JSON beside it.
 
     Args:
-        model, x, y, batch_size: as for `certify`.
+        model, x, y, batch_size, task, float32: as for `certify`.
         epsilons: the radii of the tables, with those of `require`. By default, three round ones
             that suit the model.
         require: certified accuracies that decide `.passed`, such as `"0.9@0.3"`.
@@ -87,9 +90,9 @@ def audit(
     objective = objectives.objective_of(loss)
     if not isinstance(objective, objectives.Margin):
         raise ValueError("An audit is of a classifier: `loss` must be a cross-entropy or a hinge.")
-    function = RadiusFunction(model)
-    objectives.scored_graph(objective, function.graph, model.name)
-    names = _class_names(classes, max(function.outputs, 2))
+    function = RadiusFunction(model, task, float32)
+    objectives.scored_program(objective, function.proof.program)
+    names = class_names(classes, max(function.outputs, 2))
     costs = LabelCosts(kappa, None, len(names))
 
     survey = Survey(
@@ -247,13 +250,6 @@ def _by_class(certificate: Certificate, names: list[str], radii: list[float]) ->
             }
         )
     return rows
-
-
-def _class_names(classes: Sequence[Any] | None, count: int) -> list[str]:
-    names = [str(name) for name in (range(count) if classes is None else classes)]
-    if len(names) != count:
-        raise ValueError(f"The model has {count} classes, but `classes` names {len(names)}.")
-    return names
 
 
 def _reach(certificate: Certificate) -> float:

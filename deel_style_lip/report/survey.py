@@ -9,6 +9,7 @@ import numpy as np
 
 from deel_style_lip.certificates import certification
 from deel_style_lip.certificates.radii import RadiusFunction
+from deel_style_lip.data.batches import Batch
 from deel_style_lip.dro import objectives, risk
 from deel_style_lip.dro.label_costs import LabelCosts
 from deel_style_lip.program import inference
@@ -68,14 +69,15 @@ class Survey:
         found: list[certification.Batch] = []
         hashes, generator = (hashlib.sha256(), hashlib.sha256()), np.random.default_rng(seed)
 
-        def scored() -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        def scored() -> Iterator[tuple[Batch, np.ndarray]]:
             done = 0
             batches = certification.certified_batches(function, x, y, batch_size)
-            for inputs, logits, batch in batches:
+            for given, logits, batch in batches:
+                inputs = given.inputs
                 if batch.labels is None:
                     raise ValueError("An audit needs labels: pass `y`, or (x, y) batches.")
                 if attacked is None and not found:
-                    entries = inference.entries_per_sample(function.graph, inputs.shape[1:])
+                    entries = inference.entries_per_sample(function.program, inputs.shape[1:])
                     affordable = max(_ATTACKED_ENTRIES // entries, _FEWEST_ATTACKED)
                     self.drawn.count = min(affordable, _MOST_ATTACKED)
                 right, radii = batch.predictions == batch.labels, batch.in_norm(norm).radii
@@ -87,9 +89,11 @@ class Survey:
                     digest.update(np.ascontiguousarray(values).data)
                 found.append(batch)
                 done += len(inputs)
-                yield logits, batch.labels
+                yield given, logits
 
-        slope = objectives.proven_slope(objective, function.graph, function.gains, function.outputs)
+        slope = objectives.proven_slope(
+            objective, function.program, function.proof.constants, function.outputs
+        )
         self.risk = risk.risk_frontier(objective, slope, costs, scored())
         self.l2 = certification.certificate_of(function, found)
         in_norm = [batch.in_norm(norm) for batch in found]

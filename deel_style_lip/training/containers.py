@@ -10,24 +10,25 @@ from typing import Any
 import keras
 import numpy as np
 
-from deel_style_lip import program
+from deel_style_lip.backend import trainer_hooks
 from deel_style_lip.callbacks import CertificationCallback
-from deel_style_lip.certificates import targets
-from deel_style_lip.core.layer import serializable
+from deel_style_lip.core.holding import HoldsKernels
+from deel_style_lip.core.layer import ScaledContainer, condense, serializable
 from deel_style_lip.data import pipelines
 from deel_style_lip.export import saved_model
 from deel_style_lip.layers import FrobeniusDense, SpectralDense
+from deel_style_lip.losses import RadiusLoss
 from deel_style_lip.losses.base import LipschitzLoss, ours
-from deel_style_lip.metrics import SignAccuracy
-from deel_style_lip.program import stock_model
+from deel_style_lip.metrics import SignAccuracy, check_assumptions
+from deel_style_lip.program import heads, stock_model
 from deel_style_lip.user_io import arguments, files
 
 _DENSE = (FrobeniusDense, SpectralDense, keras.layers.Dense)
-_SAVED_MODEL = {"saved_model.pb", "fingerprint.pb", "variables", "assets"}
+_SAVED_MODEL = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "assets.extra"}
 _METRICS = ("metrics", "weighted_metrics")
 
 
-class _Container(program.ScaledContainer, program.AnyWorkers, program.HoldsKernels):
+class _Container(ScaledContainer, trainer_hooks.AnyWorkers, HoldsKernels):
     """What the two share. It comes before the Keras class in the method order."""
 
     def _configure(self, k_coef_lip: float, metadata: dict[str, Any] | None) -> None:
@@ -41,7 +42,7 @@ class _Container(program.ScaledContainer, program.AnyWorkers, program.HoldsKerne
 
     def condense(self: Any) -> None:
         """Overwrites each layer's free weights with the constrained ones."""
-        program.condense(self)
+        condense(self)
 
     def vanilla_export(self) -> keras.Model:
         """See `deel_style_lip.vanilla_export`."""
@@ -78,7 +79,7 @@ class _Container(program.ScaledContainer, program.AnyWorkers, program.HoldsKerne
         """
         given = inspect.signature(self._keras("compile")).bind(*args, **kwargs).arguments
         for key in _METRICS:
-            targets.check_metrics(self, given.get(key))
+            check_assumptions(self, given.get(key))
         self._compile(given)
 
     def compile_from_config(self: Any, config: dict[str, Any]) -> None:
@@ -131,10 +132,17 @@ class _Container(program.ScaledContainer, program.AnyWorkers, program.HoldsKerne
         if isinstance(loss, LipschitzLoss) and (not loss.multiclass or self._output_width() == 1):
             for key in given.keys() & _METRICS:
                 given[key] = keras.tree.map_structure(_by_sign, given[key])
+        if any(isinstance(part, RadiusLoss) for part in ours(loss)):
+            given["loss"] = keras.tree.map_structure(lambda part: self._bound(part, loss), loss)
         self._keras("compile")(**given)
-        program.carry_variables(
+        trainer_hooks.carry_variables(
             self, [variable for part in ours(loss) for variable in part.variables]
         )
+
+    def _bound(self: Any, part: Any, loss: Any) -> Any:
+        """A `RadiusLoss` that is for one output reads the class vectors of that output."""
+        output = heads.output_of(self, loss, part) if isinstance(part, RadiusLoss) else None
+        return part if output is None else part.for_model(self, output)
 
     def _output_width(self: Any) -> int | None:
         """The number of logits of a model with one output, if that is known yet."""

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 import keras
 import numpy as np
 
-from deel_style_lip import layers, losses, program
-from deel_style_lip.program import stock_model
+from deel_style_lip import backend, layers, losses
+from deel_style_lip.program import walk
 from deel_style_lip.training.containers import Sequential
 from deel_style_lip.transport import samples
 
@@ -68,8 +68,8 @@ def default_network(shape: tuple[int, ...], rng: np.random.Generator) -> keras.M
 
 def wrapped(network: keras.Layer, *after: keras.Layer) -> keras.Model:
     """A new model around the network, so that it can be compiled or extended and stay as it is."""
-    (source,) = keras.tree.flatten(program.declared_inputs(network))
-    inputs = keras.Input(batch_shape=source.shape, dtype=stock_model.export_dtype(source.dtype))
+    (source,) = keras.tree.flatten(walk.declared_inputs(network))
+    inputs = keras.Input(batch_shape=source.shape, dtype=backend.export_dtype(source.dtype))
     return keras.Sequential([inputs, network, *after])
 
 

@@ -52,7 +52,7 @@ class Transport:
         size = min(size, samples.batch_size(self.points))
         values: list[np.ndarray] = []
         done = 0
-        for inputs, _ in batches.stream(x, None, (None, *self.points.shape[1:]), lambda _: size):
+        for inputs, *_ in batches.stream(x, None, (None, *self.points.shape[1:]), lambda _: size):
             lengths = _distances(batches.finite(inputs, "float64", done), self.points)
             lower = np.max(self.potential[:count] - lengths[:, :count], axis=1)
             upper = np.min(self.potential[count:] + lengths[:, count:], axis=1)

@@ -8,12 +8,13 @@ import keras
 import numpy as np
 from keras import ops
 
-from deel_style_lip import backend, program
+from deel_style_lip import backend
 from deel_style_lip.backend import Tensor
 from deel_style_lip.certificates import classifier
 from deel_style_lip.data import labels
 from deel_style_lip.linalg import scores
-from deel_style_lip.program import inference, stock_model
+from deel_style_lip.program import lowering
+from deel_style_lip.program.inference import Runner
 from deel_style_lip.user_io import arguments
 
 _CANDIDATES = 10  # the nearest rival is sought among this many, since each takes a backward pass
@@ -75,17 +76,16 @@ def counterfactuals(
     """
     t = arguments.positive_number("t", t, zero=True)
     limits = _limits(clip)
-    traced = program.trace(model)
-    _, outputs = classifier.ends(traced, model.name)
-    traced = classifier.logits_graph(traced, outputs)
-    functions = stock_model.freeze(traced)
+    program = lowering.lower_to_run(model)
+    _, outputs = classifier.ends(program)
+    program, _ = classifier.logits_of(program)
     chosen = None if target is None else _classes(target, outputs)
 
     def logits(inputs: Tensor) -> Tensor:
-        return scores.per_class(backend.widened(stock_model.run(traced, functions, [inputs])[0]))
+        return scores.per_class(backend.widened(*program.run(inputs)))
 
     parts, done = [], 0
-    for inputs, _, values in inference.over_batches(logits, traced, x, None, batch_size):
+    for (inputs, *_), values in Runner(logits, program).over_batches(x, None, batch_size):
         if not (finite := np.isfinite(values).all(axis=1)).all():
             raise ValueError(f"The logits of input {done + finite.argmin()} are not finite.")
         if chosen is None:  # a stable sort puts the predicted class first

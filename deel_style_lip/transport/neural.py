@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import random
 import warnings
 from collections.abc import Iterator
@@ -10,11 +11,13 @@ from typing import Any
 import keras
 import numpy as np
 
-from deel_style_lip import losses, program
+from deel_style_lip import losses
 from deel_style_lip.certificates import classifier
-from deel_style_lip.certificates.bounds import LipschitzBound, lipschitz_bound
+from deel_style_lip.certificates.bounds import LipschitzBound
 from deel_style_lip.certificates.certification import certify
+from deel_style_lip.certificates.proof import lipschitz_bound
 from deel_style_lip.data import batches
+from deel_style_lip.program import lowering
 from deel_style_lip.transport import critics, objective, samples
 from deel_style_lip.user_io import arguments
 
@@ -119,11 +122,11 @@ def estimate_hinge_transport(
 
 def _check_critic(critic: keras.Layer, sample: np.ndarray, steps: int) -> None:
     """Raises before the training whatever would be raised after it."""
-    traced = program.trace(critic)
-    source, outputs = classifier.ends(traced, critic.name)
+    program = lowering.lower(critic)
+    source, outputs = classifier.ends(program)
     if outputs != 1:
         raise ValueError(f"A critic has one output, but {critic.name!r} has {outputs}.")
-    if classifier.logits_graph(traced, outputs) is not traced:
+    if classifier.logits_of(program)[1]:
         raise ValueError(f"A critic gives raw scores: take the final sigmoid off {critic.name!r}.")
     batches.sample_shape(sample.shape, source.shape)
     lipschitz_bound(critic)
@@ -151,8 +154,9 @@ def _proven_value(
         size = samples.batch_size(side)
         return (units(side[start : start + size]) for start in range(0, len(side), size))
 
+    certified = functools.partial(certify, task="classes", float32=True)
     trivial = objective.dual_value(np.zeros(1), np.zeros(1), lam, min_margin)
-    first = [certify(network, in_units(side)) for side in sides]
+    first = [certified(network, in_units(side)) for side in sides]
     constant = first[0].bound.value
     headroom = max(found.radii.max() for found in first) / 8
     potentials = []
@@ -160,7 +164,7 @@ def _proven_value(
         deepest = plain.radii[plain.predictions != (sign > 0)].max(initial=0)
         lift = float(np.float32(constant * (deepest + headroom)))  # more would add to the rounding
         lifting = keras.layers.Rescaling(sign, lift, dtype="float32")
-        found = certify(critics.wrapped(network, lifting), in_units(side))
+        found = certified(critics.wrapped(network, lifting), in_units(side))
         if not (found.predictions.all() and found.radii.all()):
             warnings.warn(
                 "The critic's outputs are no larger than their rounding errors, so it proves "

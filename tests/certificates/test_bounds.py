@@ -6,6 +6,7 @@ from keras import layers, ops
 from support import functional, mlp, normal, scramble
 
 import deel_style_lip as lip
+from deel_style_lip.program.primitives.affine import Linear
 
 
 def test_a_plain_dense_layer_has_its_true_norm(rng):
@@ -16,10 +17,11 @@ def test_a_plain_dense_layer_has_its_true_norm(rng):
 
 def test_rounding_covers_a_part_of_a_kernel_that_is_larger_than_the_whole():
     kernel = np.array([1, 1, 1, -1, -1, -1, 1, -1, -1, 1, -1], "float32").reshape(-1, 1, 1)
-    gain = lip.layers.SpectralConv1D(1, 11).operator.gain(kernel)
+    linear = Linear(lip.layers.SpectralConv1D(1, 11).operator, kernel)
+    gain, rounding = linear.gain((None, 40, 1)), linear.rounding((None, 40, 1))
     largest_part = np.abs(kernel[kernel < 0].sum())  # the negative taps alone, on a flat input
     assert gain.constant < largest_part
-    assert gain.roundings * gain.constant >= (len(kernel) + 5) * largest_part
+    assert rounding.count * rounding.of_input >= (len(kernel) + 5) * largest_part
 
 
 def shared_twice(x):

@@ -9,6 +9,7 @@ from keras import layers
 from support import blobs, cnn, functional, mlp, normal, scramble
 
 import deel_style_lip as lip
+from deel_style_lip.program import inference
 
 
 def linear(kernel, bias, *after, **kwargs):
@@ -174,7 +175,7 @@ def test_every_way_to_pass_data_agrees(rng):
 def test_a_long_run_is_compiled_and_agrees(rng, monkeypatch):
     model, x = cnn(), normal(rng, 50, 8, 8, 2)
     expected = lip.certify(model, x).radii
-    monkeypatch.setattr(lip.program.inference, "_ENTRIES_BEFORE_COMPILING", 20_000)
+    monkeypatch.setattr(inference, "_ENTRIES_BEFORE_COMPILING", 20_000)
     np.testing.assert_allclose(lip.certify(model, x, batch_size=8).radii, expected, atol=1e-6)
 
 

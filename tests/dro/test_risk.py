@@ -123,11 +123,13 @@ def test_several_inputs_and_outputs(rng):
     a, b = keras.Input((2,), name="a"), keras.Input((3, 1), name="b")
     model = keras.Model([a, b], [2 * a, layers.Flatten()(b)])
     x, y = {"b": normal(rng, 7, 3), "a": normal(rng, 7, 2)}, [np.zeros((7, 2)), np.zeros((7, 3))]
-    found = robust_risk(model, x, y, 1.0, loss="mae")
+    with pytest.raises(ValueError, match="Keras adds up"):
+        robust_risk(model, x, y, 1.0, loss="mae")
+    found = robust_risk(model, x, y, 1.0, loss="absolute_error")
     assert found.empirical == pytest.approx(np.abs(np.hstack([2 * x["a"], x["b"]])).mean())
     assert found.multiplier >= math.sqrt(2 * 4 + 3) / 5
     with pytest.raises(ValueError, match="2 arrays"):
-        robust_risk(model, x["a"], y, 1.0, loss="mae")
+        robust_risk(model, x["a"], y, 1.0, loss="absolute_error")
 
 
 @pytest.mark.parametrize(

@@ -84,6 +84,8 @@ def test_the_penalty_covers_every_kind_of_layer_in_one_call(rng, monkeypatch):
 
     model, (x, y) = functional(body, (4, 4, 2)), blobs(rng, 4, (4, 4, 2))
     model.set_weights([np.abs(w + normal(rng, *w.shape)) for w in model.get_weights()])
+    gamma, _, _, variance = model.layers[2].weights  # if equal, the bound too takes them apart
+    gamma.assign(np.full(4, 1.5)), variance.assign(np.full(4, 0.5))
     robust, calls = RobustModel(model, 1.0, iterations=60), []
     robust.compile("sgd", LOGITS)
     iterate = lip.linalg.power_iteration

@@ -128,7 +128,7 @@ def test_a_faulty_conversion_is_not_kept(key, change, cause, monkeypatch, tmp_pa
 
 
 def test_an_op_that_is_lacking_is_named(tmp_path):
-    stack = [keras.layers.AveragePooling3D(2), keras.layers.Flatten()]
+    stack = [keras.layers.AveragePooling3D(2, padding="same"), keras.layers.Flatten()]
     with pytest.raises(ValueError, match="to LiteRT: it lacks the op AvgPool3D$"):
         lip.export_litert(keras.Sequential([keras.Input((2, 2, 2, 2)), *stack]), tmp_path / "m")
 

@@ -264,7 +264,7 @@ def test_the_radius_loss_sees_the_class_vectors_and_their_gradient(outputs, poli
     head = lip.layers.FrobeniusDense(outputs, use_bias=False, k_coef_lip=2)
     model = scramble(lip.Sequential([keras.Input((3,)), head], k_coef_lip=3), rng)
     x, y = normal(rng, 20, 3), rng.integers(0, max(outputs, 2), 20)
-    loss = losses.RadiusLoss(0.5, temperature=0.2, gamma=0.6)
+    loss = losses.RadiusLoss(0.5, temperature=0.2, gamma=0.6).for_model(model)
 
     def oracle(kernel):
         vectors = np.pad(kernel / np.linalg.norm(kernel, axis=0), [(0, 0), (outputs == 1, 0)])

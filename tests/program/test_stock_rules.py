@@ -8,7 +8,6 @@ from keras import layers, ops
 from support import functional, normal, scramble
 
 import deel_style_lip as lip
-from deel_style_lip import program
 from deel_style_lip.program import rules
 
 ROW, IMAGE, VOLUME = (6, 2), (4, 6, 2), (2, 3, 2, 2)
@@ -107,7 +106,7 @@ def test_activations_have_their_true_slope(name):
     assert checked
 
 
-@pytest.mark.parametrize("kind", program.AUGMENTATIONS)
+@pytest.mark.parametrize("kind", [getattr(layers, name[7:]) for name in rules.AUGMENTATIONS])
 def test_keras_leaves_images_alone_at_inference(kind, rng):
     needed = {"RandomCrop": (6, 6), "RandomTranslation": (0.3, 0.3), "RandomPosterization": (4,)}
     names = "Brightness ColorDegeneration Contrast Hue Rotation Saturation Sharpness Zoom"
@@ -190,10 +189,10 @@ def test_a_3x3_convolution_is_within_5_percent_on_20x20(kernel, strides, padding
         (lambda x: x[..., ::-1, :, :, :], "batch"),
         (lambda x: ops.softmax(ops.sum(x, (1, 2, 3))), "batch"),
         (lambda x: ops.take(x, np.array([9]), axis=1), "out of range"),
-        (lambda x: ops.clip(x[..., :1], np.zeros(9, "float32"), 1), "broadcasts"),
+        (lambda x: ops.clip(x, 1, 0), "not in order"),
         (layers.RandomCrop(2, 2), "returns its input"),
         (layers.CenterCrop(8, 8), "resizes"),
-        (layers.Resizing(2, 2, crop_to_aspect_ratio=True), "plain resizing"),
+        (layers.Resizing(2, 2, crop_to_aspect_ratio=True), "option `crop_to_aspect_ratio=True`"),
         (lambda x: layers.Dropout(0.5)(x, training=True), "training=True"),
         (lambda x: functional(layers.Dropout(0.5), IMAGE)(x, training=True), "training=True"),
         (lambda x: layers.BatchNormalization()(x, training=True), "training=True"),
@@ -215,9 +214,3 @@ def test_padded_average_pooling_of_unknown_size(seed):
     model = functional(layers.AveragePooling1D(window, stride, "same"), (None, 1))
     truth = max(oracles.norm_at(model, np.zeros((n, 1), "float32")) for n in range(1, 20))
     assert truth * (1 - 1e-6) <= lip.lipschitz_bound(model).value <= truth * 1.3
-
-
-def test_every_rule_is_for_a_layer_an_op_or_an_activation():
-    for kind in rules.RULES:
-        is_class = isinstance(kind, type) and issubclass(kind, keras.Operation)
-        assert is_class or getattr(keras.activations, kind.__name__) is kind

@@ -101,7 +101,7 @@ def test_shuffling_dropout_and_adam_resume_exactly(as_dataset, rng, tmp_path):
 
 @pytest.mark.parametrize("drop_remainder", [False, True])
 def test_each_epoch_has_each_sample_once_in_an_order_of_its_own(drop_remainder):
-    batches = lip.pipelines.Shuffled((np.arange(10), None, None), 4, 0, drop_remainder)
+    batches = lip.data.pipelines.Shuffled((np.arange(10), None, None), 4, 0, drop_remainder)
     epochs = np.concatenate(list(batches.dataset(0, 3))).reshape(3, -1)
     assert [len(set(epoch)) for epoch in epochs] == [8 if drop_remainder else 10] * 3
     assert len(set(map(tuple, epochs))) == 3

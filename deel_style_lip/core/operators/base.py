@@ -11,7 +11,7 @@ import numpy as np
 from keras import ops
 
 from deel_style_lip.backend import Shape, Tensor
-from deel_style_lip.core.layer import Gain, graph_name
+from deel_style_lip.core.layer import graph_name
 from deel_style_lip.core.operators import layout
 from deel_style_lip.linalg import norms
 
@@ -40,10 +40,6 @@ class Operator(abc.ABC):
     @abc.abstractmethod
     def apply(self, inputs: Tensor, kernel: Tensor) -> Tensor:
         """The linear map."""
-
-    @abc.abstractmethod
-    def gain(self, kernel: np.ndarray) -> Gain:
-        """A proven bound for any kernel, at any input size."""
 
     @abc.abstractmethod
     def _stock(self, kernel: np.ndarray, **kwargs: Any) -> keras.Layer:
@@ -109,13 +105,29 @@ class Operator(abc.ABC):
         stack = kernel.reshape(self.split_shape(kernel.shape)).swapaxes(0, 1)
         return self.overlap * norms.proven_norm(stack)
 
-    def roundings(self, kernel_shape: tuple[int, ...]) -> int:
-        """One for each term of a sum and the bias; the products together weigh the root of that."""
-        terms = self._terms(kernel_shape)
-        return terms + math.isqrt(terms) + 2
+    def norm(self, kernel: np.ndarray, matrix_bound: float) -> float:
+        """A proven bound on the map at any input size, given the kernel's `matrix_bound`."""
+        return matrix_bound
 
-    def _terms(self, kernel_shape: tuple[int, ...]) -> int:
+    def terms(self, kernel_shape: tuple[int, ...]) -> int:
+        """How many products one output entry sums."""
         return self.split_shape(kernel_shape)[0]
+
+    def roundings(self, kernel_shape: tuple[int, ...]) -> int:
+        return norms.roundings_of_products(self.terms(kernel_shape))
+
+    def between_scales(self, kernel: np.ndarray, before: Any, after: Any) -> np.ndarray:
+        """The kernel that also scales the input and the output channels, by numbers or vectors."""
+        _, groups, columns = self.split_shape(kernel.shape)
+        blocks = kernel.reshape(self._taps, -1, groups, columns)
+        before, after = (
+            np.reshape(v, (groups if np.size(v) > 1 else 1, -1)) for v in (before, after)
+        )
+        return (blocks * before.T[..., None] * after).reshape(kernel.shape)
+
+    @property
+    def _taps(self) -> int:
+        return 1
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -139,9 +151,6 @@ class Dense(Operator):
     def adjoint(self, kernel: Tensor) -> tuple[Operator, Tensor]:
         """The operator and the kernel of the transposed map."""
         return Dense(units=kernel.shape[0]), ops.transpose(kernel)
-
-    def gain(self, kernel: np.ndarray) -> Gain:
-        return Gain(self.matrix_bound(kernel), self.roundings(kernel.shape), matrix=kernel)
 
     def config(self) -> dict[str, Any]:
         return {"units": self.units}

@@ -36,7 +36,7 @@ def pad(x: Tensor, margins: Sequence[Margin], mode: str) -> Tensor:
     if mode != "circular":
         return ops.pad(x, [(0, 0), *margins, (0, 0)], mode if mode in MIRRORED else "constant")
     for axis, (before, after) in enumerate(margins, 1):
-        if 0 < before + after < (x.shape[axis] or 0) and tracing.is_private():
+        if 0 < before + after < (x.shape[axis] or 0) and tracing.custom_ops_allowed():
             # The gradient of a slice fills a whole map with zeros, and that of a split does not.
             head, middle, tail = ops.split(x, [after, x.shape[axis] - before], axis)
             x = ops.concatenate([tail, head, middle, tail, head], axis)

@@ -124,8 +124,11 @@ class Transposed(_Grouped):
             kernel, window["dilation_rate"] = self._spread(kernel), 1
         return self._each_group(lambda x, k: ops.conv_transpose(x, k, **window), inputs, kernel)
 
-    def _terms(self, kernel_shape: tuple[int, ...]) -> int:
-        return math.prod(self.kernel_size) * kernel_shape[-1] // self.groups
+    def terms(self, kernel_shape: tuple[int, ...]) -> int:
+        return self._taps * kernel_shape[-1] // self.groups
+
+    def between_scales(self, kernel: np.ndarray, before: Any, after: Any) -> np.ndarray:
+        return super().between_scales(kernel, after, before)
 
     def _stock_config(self) -> dict[str, Any]:
         return {key: value for key, value in super()._stock_config().items() if key != "groups"}

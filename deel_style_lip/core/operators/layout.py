@@ -24,12 +24,19 @@ def spatial_axes(data_format: str, ndim: int) -> range:
 
 def in_layout(data_format: str, function: Callable[[Tensor], Tensor], inputs: Tensor) -> Tensor:
     """Applies a function of channels-last tensors; TensorFlow's CPU kernels know no other."""
-    rank = len(inputs.shape)
-    if data_format == "channels_last" or rank == 2:
+    if data_format == "channels_last":
         return function(inputs)
-    outputs = function(ops.transpose(inputs, (0, *range(2, rank), 1)))
-    rank = len(outputs.shape)
-    return outputs if rank == 2 else ops.transpose(outputs, (0, rank - 1, *range(1, rank - 1)))
+    return channels_first(function(channels_last(inputs)))
+
+
+def channels_last(x: Tensor) -> Tensor:
+    rank = len(x.shape)
+    return x if rank == 2 else ops.transpose(x, (0, *range(2, rank), 1))
+
+
+def channels_first(x: Tensor) -> Tensor:
+    rank = len(x.shape)
+    return x if rank == 2 else ops.transpose(x, (0, rank - 1, *range(1, rank - 1)))
 
 
 def along(x: Tensor, axis: int, start: int | None, stop: int | None, step: int = 1) -> Tensor:

@@ -12,7 +12,6 @@ import numpy as np
 from keras import ops
 
 from deel_style_lip.backend import Shape, Tensor, replicas
-from deel_style_lip.core.layer import Gain
 from deel_style_lip.core.operators import borders, layout
 from deel_style_lip.core.operators.base import Operator
 from deel_style_lip.linalg import convolution_norm
@@ -101,16 +100,15 @@ class Sliding(Operator):
         _, groups, columns = self.split_shape(kernel.shape)
         return kernel.reshape(*self.kernel_size, -1, groups, columns).swapaxes(-3, -2)
 
-    def gain(self, kernel: np.ndarray) -> Gain:
-        by_matrix, roundings = self.matrix_bound(kernel), self.roundings(kernel.shape)
+    def norm(self, kernel: np.ndarray, matrix_bound: float) -> float:
         if self.overlap == 1:
-            return Gain(by_matrix, roundings)
+            return matrix_bound
         endless = convolution_norm.convolution_norm(self.by_group(kernel), self.tap_strides)
-        by_spectrum = self._mirror_factor * endless
-        if not by_spectrum < by_matrix:
-            return Gain(by_matrix, roundings)
-        # A partial sum applies a part of the kernel, which only `by_matrix` bounds.
-        return Gain(by_spectrum, math.ceil(roundings * by_matrix / by_spectrum))
+        return min(matrix_bound, self._mirror_factor * endless)
+
+    @property
+    def _taps(self) -> int:
+        return math.prod(self.kernel_size)
 
     @property
     def _extents(self) -> tuple[int, ...]:

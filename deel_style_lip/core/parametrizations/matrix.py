@@ -56,7 +56,9 @@ class Bjorck(OnMatrices):
         batch = inputs.shape[0] if isinstance(operator, Dense) and len(inputs.shape) == 2 else None
         rows, columns = kernel.shape[-2:]
         cheaper = batch and batch < (2 * rows if rows == columns else max(rows, columns))
-        if not (cheaper and tracing.is_private() and backend.dtype_of(kernel) == free.dtype):
+        if not (
+            cheaper and tracing.custom_ops_allowed() and backend.dtype_of(kernel) == free.dtype
+        ):
             return operator.apply(inputs, kernel)
         outputs = operator.apply(ops.stop_gradient(inputs), ops.stop_gradient(kernel))
 

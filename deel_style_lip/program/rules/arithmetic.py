@@ -1,111 +1,126 @@
 """Operations on each entry: scaling, normalising and merging."""
 
-import math
+import functools
 from typing import Any
 
 import numpy as np
-from keras import KerasTensor, config, layers, ops
+from keras import KerasTensor, config, ops, tree
 
-from deel_style_lip import backend
-from deel_style_lip.core.layer import Gain, rounded_up, scaling_gain
-from deel_style_lip.program import Call, ContainerScale, operation_type
-from deel_style_lip.program.rules import base
-from deel_style_lip.program.rules.base import NoBound, Rule, array, each
+from deel_style_lip.program.primitives import affine
+from deel_style_lip.program.primitives.affine import Scale, Sum
+from deel_style_lip.program.primitives.base import NoBound, Primitive, array
+from deel_style_lip.program.primitives.piecewise import IDENTITY, Select
+from deel_style_lip.program.rules.base import constant, rule, within_sample
+from deel_style_lip.program.walk import Call
 
 
-def _rescaling(call: Call) -> Gain:
-    scale, offset = (array(value) for value in (call.operation.scale, call.operation.offset))
-    if scale.ndim and config.image_data_format() == "channels_first":  # as the layer does
+@rule("layers.Rescaling", "scale offset")
+def _rescaling(call: Call) -> list[Primitive]:
+    """It reads its settings as the layer does, which rounds a Python number to float32."""
+    settings = (call.operation.scale, call.operation.offset)
+    scale, offset = (array(ops.cast(value, call.inputs[0].dtype)) for value in settings)
+    if scale.ndim and config.image_data_format() == "channels_first":
         scale = scale.reshape(scale.shape + (1,) * (3 - scale.ndim))
-    shape = ops.add(ops.add(KerasTensor(call.inputs[0].shape), scale), offset).shape
-    return Gain(rounded_up(float(np.abs(scale).max()) * _spread(call, shape)), roundings=2)
+    return [Scale(scale, offset if offset.ndim or offset else None)]
 
 
-def _normalization(call: Call) -> Gain:
-    base.within_sample(call, call.operation.axis)
-    base.fitting(call, call.operation.mean)
-    deviation = np.maximum(np.sqrt(array(call.operation.variance)), config.epsilon())
-    factor = deviation.max() if call.operation.invert else 1 / deviation.min()
-    return Gain(rounded_up(float(factor)), roundings=4)
-
-
-def _batch_normalization(call: Call) -> Gain:
+@rule("layers.Normalization", "axis mean variance invert")
+def _normalization(call: Call) -> list[Primitive]:
+    """It applies cached values, not its weights."""
     layer = call.operation
-    base.within_sample(call, layer.axis)
-    variance = array(layer.moving_variance) + layer.epsilon
-    if not (variance > 0).all():
+    within_sample(call, layer.axis)
+    mean, variance = array(layer.mean), array(layer.variance)
+    if not (variance >= 0).all():
+        raise NoBound("its variance is negative")
+    deviation = np.maximum(np.sqrt(variance), config.epsilon())
+    return [Scale(deviation, mean)] if layer.invert else [Scale(shift=-mean), Scale(1 / deviation)]
+
+
+@rule(
+    "layers.BatchNormalization",
+    "axis momentum epsilon center scale renorm renorm_clipping renorm_momentum synchronized",
+)
+def _batch_normalization(call: Call) -> list[Primitive]:
+    layer = call.operation
+    (axis,) = within_sample(call, layer.axis)
+
+    def along_axis(weight: Any) -> np.ndarray:
+        return array(weight).reshape(-1, *[1] * (call.inputs[0].ndim - 1 - axis))
+
+    variance = along_axis(layer.moving_variance)
+    if not ((variance >= 0) & (variance + layer.epsilon > 1e-37)).all() or layer.epsilon < 0:
         raise NoBound("its moving variance is not positive")
-    factors = np.abs(array(layer.gamma) if layer.scale else 1) / np.sqrt(variance)
-    shifts = factors * np.abs(array(layer.moving_mean))
-    shifts += np.abs(array(layer.beta)) if layer.center else 0
-    offset = float(np.sqrt(np.mean(shifts**2)))
-    return Gain(rounded_up(float(factors.max())), roundings=8, offset=offset)
+    factor = (along_axis(layer.gamma) if layer.scale else 1) / np.sqrt(variance + layer.epsilon)
+    moved, beta = (
+        factor * along_axis(layer.moving_mean),
+        along_axis(layer.beta if layer.center else 0),
+    )
+    return [Scale(factor, beta - moved, cancelled=np.abs(beta) + np.abs(moved))]
 
 
-def _sum(call: Call) -> Gain:
-    return Gain(_spread(call), roundings=len(call.inputs), broadcasts=True)
+@rule("layers.Add layers.Subtract layers.Average")
+@rule("ops.Add ops.Subtract", arguments="x2")
+def _sum(call: Call) -> list[Primitive]:
+    operands = _operands(call)
+    count = len(operands)
+    weights = {"Subtract": [1.0, -1.0], "Average": [1 / count] * count}.get(
+        call.kind_name, [1.0] * count
+    )
+    pairs = list(zip(weights, operands, strict=True))
+    varying = tuple(weight for weight, x in pairs if isinstance(x, KerasTensor))
+    fixed = [weight * constant(call, x) for weight, x in pairs if not isinstance(x, KerasTensor)]
+    if len(varying) > 1 and fixed or len(fixed) > 1:
+        raise NoBound("it merges a constant with more than one other input")
+    return [*_promoted(call), Scale(*varying, *fixed)] if fixed else [Sum(varying)]
 
 
-def _average(call: Call) -> Gain:
-    count = len(call.args[0] if call.args else call.kwargs["inputs"])
-    return Gain(rounded_up(_spread(call) / count), roundings=count + 1, broadcasts=True)
-
-
-def _extreme(call: Call) -> Gain:
+@rule("layers.Maximum layers.Minimum")
+@rule("ops.Maximum ops.Minimum", arguments="x2")
+def _extreme(call: Call) -> list[Primitive]:
     """Each entry moves no more than one of its inputs does."""
-    return Gain(_spread(call), stacks=True, broadcasts=True)
+    choose = ops.maximum if call.kind_name == "Maximum" else ops.minimum
+    dtype = call.outputs[0].dtype if call.outputs[0].dtype == "float64" else "float32"
+    fixed = [np.array(x, dtype) for x in _operands(call) if not isinstance(x, KerasTensor)]
+    return [Select(lambda *xs: functools.reduce(choose, [*xs, *fixed]), broadcasts=True)]
 
 
-def _multiply(call: Call) -> Gain:
-    constants = [arg for arg in call.args if not isinstance(arg, KerasTensor)]
-    if len(constants) != 1:
+@rule("ops.Multiply", arguments="x2")
+def _multiply(call: Call) -> list[Primitive]:
+    if len(call.inputs) > 1:
         raise NoBound("a product of two varying tensors has no constant")
-    return scaling_gain(float(np.abs(array(constants[0])).max()) * _spread(call))
+    (factor,) = (array(x) for x in call.args if not isinstance(x, KerasTensor))
+    return [*_promoted(call), Scale(factor)]
 
 
-def _divide(call: Call) -> Gain:
-    if isinstance(call.args[1], KerasTensor) or not array(call.args[1]).all():
+@rule("ops.Divide ops.TrueDivide", arguments="x2")
+def _divide(call: Call) -> list[Primitive]:
+    if isinstance(call.args[1], KerasTensor) or not (np.abs(array(call.args[1])) > 1e-37).all():
         raise NoBound("its divisor can be zero")
-    return scaling_gain(_spread(call) / float(np.abs(array(call.args[1])).min()))
+    return [*_promoted(call), Scale(1 / array(call.args[1]))]
 
 
-def _cast(call: Call) -> Gain:
-    dtype = backend.dtype_of(call.outputs[0])
-    if dtype not in ("float32", "float64"):
+@rule("ops.Negative")
+def _negative(call: Call) -> list[Primitive]:
+    return [Select(ops.negative)]
+
+
+@rule("ops.Diff", "n axis")
+def _diff(call: Call) -> list[Primitive]:
+    return [affine.Difference(call.operation.n, *within_sample(call, call.operation.axis))]
+
+
+@rule("ops.Cast", "dtype")
+def _cast(call: Call) -> list[Primitive]:
+    if (dtype := call.outputs[0].dtype) not in ("float32", "float64"):
         raise NoBound(f"rounding to {dtype} makes it jump")
-    return Gain(1.0, roundings=1)
+    return affine.cast(call.inputs[0], dtype) or [IDENTITY]
 
 
-def _spread(call: Call, output_shape: tuple | None = None) -> float:
-    """The root of the most copies that broadcasting makes of one input entry.
-
-    Sizes that are unknown in every input are taken as equal; `free_sizes` proves that they are.
-    """
-    output = output_shape or call.outputs[0].shape
-    copies = 1
-    for tensor in call.inputs:
-        if tensor.ndim != len(output) or output[0] is not None:
-            raise NoBound("it broadcasts across the batch axis")
-        pairs = list(zip(tensor.shape[1:], output[1:], strict=True))
-        if any(pair.count(None) == 1 for pair in pairs):
-            raise NoBound("it may broadcast along an axis of unknown size")
-        copies = max(copies, math.prod(new // old for old, new in pairs if old))
-    return base.copying(copies)
+def _operands(call: Call) -> list[Any]:
+    is_op = call.kind_name == (call.stock_name or "").removeprefix("ops.")
+    return list(call.args if is_op else tree.flatten((call.args, call.kwargs.get("inputs", []))))
 
 
-def _of_two(function: Any) -> type:
-    return operation_type(lambda x: function(x, x))
-
-
-RULES: dict[Any, Rule] = {
-    **each(_rescaling, layers.Rescaling, ContainerScale),
-    layers.Normalization: _normalization,
-    layers.BatchNormalization: _batch_normalization,
-    **each(_sum, layers.Add, layers.Subtract, _of_two(ops.add), _of_two(ops.subtract)),
-    layers.Average: _average,
-    **each(_extreme, layers.Maximum, layers.Minimum, _of_two(ops.maximum), _of_two(ops.minimum)),
-    _of_two(ops.multiply): _multiply,
-    **each(_divide, _of_two(ops.divide), _of_two(ops.true_divide)),
-    operation_type(ops.negative): base.moves_values,
-    operation_type(lambda x: ops.cast(x, "float64")): _cast,
-}
+def _promoted(call: Call) -> list[Primitive]:
+    """An array of float64 makes the result one."""
+    return affine.cast(call.inputs[0], call.outputs[0].dtype)

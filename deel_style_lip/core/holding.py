@@ -8,7 +8,7 @@ from typing import Any
 import keras
 
 from deel_style_lip import backend
-from deel_style_lip.backend import Tensor, native, scopes, tracing
+from deel_style_lip.backend import Tensor, internals, tracing, trainer_hooks
 from deel_style_lip.core.layer import LipschitzLayer
 
 _kernels: contextvars.ContextVar[dict[int, Tensor]] = contextvars.ContextVar("held_kernels")
@@ -21,7 +21,7 @@ def held_kernel(layer: keras.Layer) -> Tensor | None:
 
 
 class HoldsKernels:
-    """The part of a model that does so, on TensorFlow.
+    """Mixin: on TensorFlow, `predict` computes each constrained kernel once.
 
     The kernels are arguments of the compiled step, and live only as long as one call of `predict`,
     so they cannot go stale. Callbacks could change the weights, so with them nothing is held.
@@ -31,10 +31,10 @@ class HoldsKernels:
         """Keras's `predict`."""
         trainer: Any = super()
         given = inspect.signature(trainer.predict).bind(*args, **kwargs).arguments
-        plain = backend.TENSORFLOW and self.built and self._distribute_strategy is None
+        plain = backend.TENSORFLOW and self.built and not trainer_hooks.is_distributed(self)
         if not plain or self.run_eagerly or given.get("callbacks") or self.steps_per_execution > 1:
             return trainer.predict(**given)
-        with scopes.setting(_predicting, (self, [])):
+        with tracing.setting(_predicting, (self, [])):
             return trainer.predict(**given)
 
     def make_predict_function(self: Any, force: bool = False) -> None:
@@ -49,7 +49,7 @@ class _Step:
 
     def __init__(self, model: keras.Model, usual: Callable[[Any], Any]) -> None:
         self._model, self._usual = model, usual
-        layers = model._flatten_layers()
+        layers = internals.all_layers(model)
         ours = [layer for layer in layers if isinstance(layer, LipschitzLayer) and layer.built]
         self._layers: list[Any] = [layer for layer in ours if layer.has_kernel]
         self._derive = backend.graph_function(self._derived)
@@ -64,10 +64,10 @@ class _Step:
         return self._run(data[0], kernels)
 
     def _derived(self) -> list[Tensor]:
-        with native.stock_graph():
+        with tracing.custom_ops(False):
             return [layer.effective_kernel() for layer in self._layers]
 
     def _held(self, batch: Any, kernels: list[Tensor]) -> Any:
         held = dict(zip(map(id, self._layers), kernels, strict=True))
-        with scopes.setting(_kernels, held), tracing.private_graph():
-            return self._model._autoconvert_optionals(self._model.predict_step)(batch)
+        with tracing.setting(_kernels, held), tracing.custom_ops(True):
+            return trainer_hooks.predict_step(self._model)(batch)

@@ -1,0 +1,206 @@
+"""The pass that bounds a program's rounding error, in any runtime and anywhere in a ball.
+
+docs/certificates.md derives it. Each error is a linear form: a vector of float64 factors on a few
+quantities that are measured for each input, chiefly the norms of the values inside the program.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from keras import ops
+
+from deel_style_lip.backend import Tensor
+from deel_style_lip.certificates.bounds import Constants
+from deel_style_lip.program import lowering
+from deel_style_lip.program.primitives.base import NoBound, Rounding
+from deel_style_lip.program.primitives.piecewise import Move, copying
+from deel_style_lip.program.steps import Program, Step, Value
+
+_NORM_FLOOR = 1e-9  # added to each measured norm, for the squares that underflow
+_SMALLEST_FACTOR = 1e-28  # its product with a norm is still a normal float32
+_ROUNDED_UP = 1 + 2.0**-10  # for the rounding of the allowance itself
+_MOST_UNKNOWN = 1 / 8  # the largest n·u that is allowed where n depends on an unknown size
+
+
+@dataclasses.dataclass(frozen=True)
+class _Quantity:
+    """The norm of a value or, without `norm`, the root of its number of entries; 1 if it has none.
+
+    With `counted`, it is multiplied by that step's γ, which depends on an unknown size.
+    """
+
+    value: Value | None = None
+    norm: bool = False
+    counted: Step | None = None
+
+
+class Allowance:
+    """The errors of a program, as linear forms that `evaluate` turns into numbers.
+
+    Attributes:
+        errors: for each value, how far any runtime's can be from the exact one.
+        local: for each step that rounds, the error that it adds.
+        overflow: nothing overflows, and so the errors hold, while this is below 1.
+    """
+
+    def __init__(self, program: Program, constants: Constants) -> None:
+        self._program, self._constants = program, constants
+        self.roundings = {step: _rounding(step) for step in program.steps}
+        self._places: dict[_Quantity, int] = {}
+        self._length = sum(len(step.inputs) + 2 * len(step.outputs) for step in program.steps)
+        self._length += len(program.inputs) + 1
+        self.local: dict[Step, np.ndarray] = {}
+        self.overflow = np.zeros(self._length)
+        with np.errstate(all="ignore"):  # what is not finite gives radius 0
+            self.errors = program.interpret(list(map(self._of_input, program.inputs)), self._visit)
+
+    def _of_input(self, value: Value) -> np.ndarray:
+        """The caller's data may have been rounded to the input's dtype."""
+        self.overflow += self._norm(value) / _largest(value.dtype)
+        return self._norm(value) * unit(value.dtype)
+
+    def _visit(self, step: Step, errors: list[np.ndarray]) -> list[np.ndarray]:
+        passed = self._constants.gains[step].of(errors)
+        if (rounding := self.roundings[step]) is None:
+            return [passed] * len(step.outputs)
+        dtype, count = step.outputs[0].dtype, _count(rounding, [x.shape for x in step.inputs])
+        u = _unit_of(step, rounding)
+        counted = step if count is None else None
+        share = _MOST_UNKNOWN if count is None else count * u
+        gamma = share / (1 - share) if share < 1 / 4 else math.inf
+        shares = self._constants.own[step].weights or [1.0] * len(errors)
+        weights = np.multiply(shares, rounding.of_input * copying(step.copies))
+        measured = sum(
+            w * self._norm(x, counted) for w, x in zip(weights, step.inputs, strict=True)
+        )
+        # Any sum may be flushed to 0, and the next step may flush its input.
+        absolute = rounding.absolute + 4 * float(np.finfo(dtype).tiny) / u
+        for y in step.outputs:
+            measured += rounding.of_output * self._norm(y, counted)
+            measured += absolute * self._root_of_entries(y, counted)
+        # Elsewhere in the ball, or in another runtime, a norm may be larger by twice the error.
+        feedback = 2 * gamma * rounding.of_output * len(step.outputs)
+        local = (1 if counted else gamma) * measured + feedback * passed
+        local += 2 * gamma * sum(w * error for w, error in zip(weights, errors, strict=True))
+        self.local[step] = local = local / (1 - feedback) if feedback < 1 else local + math.inf
+        self.overflow += local / (
+            u * _largest("float32" if rounding.single else dtype) ** (1 / rounding.power)
+        )
+        return [passed + self._constants.magnified[step] * local] * len(step.outputs)
+
+    def _norm(self, value: Value, counted: Step | None = None) -> np.ndarray:
+        step = self._program.producers.get(value)
+        if step and isinstance(step.primitive, Move) and step.primitive.permutes:
+            return self._norm(step.inputs[0], counted)
+        return self._form(_Quantity(value, True, counted))
+
+    def _root_of_entries(self, value: Value, counted: Step | None) -> np.ndarray:
+        sizes: Any = value.shape[1:]
+        if counted or None in sizes:
+            return self._form(_Quantity(value, False, counted))
+        return math.sqrt(math.prod(sizes)) * self._form(_Quantity())
+
+    def _form(self, quantity: _Quantity) -> np.ndarray:
+        form = np.zeros(self._length)
+        form[self._places.setdefault(quantity, len(self._places))] = 1
+        return form
+
+    def evaluate(
+        self, forms: Sequence[Any], tensors: Mapping[Value, Tensor], dtype: str
+    ) -> tuple[Tensor, Tensor]:
+        """Within a distance r of an input, each form is at most its offset plus r times its slope.
+
+        Args:
+            forms: for quantities that are not among the `tensors`, their factors are ignored.
+            tensors: the values of one run.
+            dtype: in which to compute.
+
+        Returns:
+            The offsets, of shape (batch, forms), and the slopes, of shape (forms,).
+        """
+        table = np.nan_to_num(np.array(forms), nan=math.inf, posinf=math.inf)
+        used = [
+            q for q, i in self._places.items() if table[:, i].any() and q.value in {None, *tensors}
+        ]
+        table = table[:, [self._places[quantity] for quantity in used]] * _ROUNDED_UP
+        squares = {q.value: _squares(tensors[q.value], dtype) for q in used if q.value and q.norm}
+        one = ops.ones_like(next(iter(squares.values())))
+        columns = [squares[q.value] if q.value and q.norm else one for q in used]
+        measured = ops.sqrt(ops.stack(columns, axis=1)) + _NORM_FLOOR
+        # A norm grows across the ball as fast as its value can move.
+        growth = [self._constants.bounds[q.value] if q.value and q.norm else 0.0 for q in used]
+        factors = [self._factor(quantity, tensors, dtype) for quantity in used]
+        with np.errstate(all="ignore"):
+            table *= [factor if isinstance(factor, float) else 1.0 for factor in factors]
+            offsets, slopes = (
+                np.maximum(
+                    np.nan_to_num(t, nan=math.inf, posinf=math.inf), _SMALLEST_FACTOR
+                ).astype(dtype)
+                for t in (table, np.where(table > 0, table * growth, 0))
+            )
+        if not all(isinstance(factor, float) for factor in factors):
+            unknown = ops.stack(
+                [ops.cast(1 if isinstance(f, float) else f, dtype) for f in factors]
+            )
+            offsets, slopes = unknown * offsets, unknown * slopes
+        # Not as a matrix product, which a GPU may round.
+        return ops.sum(measured[:, None, :] * offsets, axis=-1), ops.sum(slopes, axis=-1)
+
+    def _factor(self, quantity: _Quantity, tensors: Mapping[Value, Tensor], dtype: str) -> Any:
+        """All of the quantity but the computed norm: a float, where the sizes are known."""
+
+        def sizes(value: Value) -> list[Any]:
+            found = ops.shape(tensors[value]) if None in value.shape[1:] else value.shape
+            return [float(n) if isinstance(n, int) else ops.cast(n, dtype) for n in (1, *found[1:])]
+
+        if quantity.value is None:
+            return 1.0
+        entries = math.prod(sizes(quantity.value))
+        # A long sum of squares can come out too small.
+        factor = (1 + (entries + 8) * unit(dtype) if quantity.norm else entries) ** 0.5
+        if (step := quantity.counted) and (rounding := self.roundings[step]):
+            share = _count(rounding, list(map(sizes, step.inputs))) * _unit_of(step, rounding)
+            factor = factor * share / ops.relu(ops.cast(1 - share / _MOST_UNKNOWN, dtype))
+        return factor
+
+
+def unit(dtype: str) -> float:
+    """The most that one rounding changes a number, as a share of it."""
+    return float(np.finfo(dtype).eps) / 2
+
+
+def _unit_of(step: Step, rounding: Rounding) -> float:
+    return unit("float32" if rounding.single else step.outputs[0].dtype)
+
+
+def _largest(dtype: str) -> float:
+    return float(np.finfo(dtype).max) / 16
+
+
+def _rounding(step: Step) -> Rounding | None:
+    try:
+        return step.primitive.rounding(step.inputs[0].shape)
+    except NoBound as reason:
+        raise lowering.refusal(step.call, reason) from None
+
+
+def _count(rounding: Rounding, shapes: list[Any]) -> Any:
+    """The number of roundings for inputs of these shapes, or `None` if a size is unknown."""
+    if rounding.axes == ():
+        return rounding.count
+    parts = (
+        [s[1:] for s in shapes]
+        if rounding.axes is None
+        else [[shapes[0][a] for a in rounding.axes]]
+    )
+    if any(size is None for part in parts for size in part):
+        return None
+    return rounding.count + sum(map(math.prod, parts))
+
+
+def _squares(x: Tensor, dtype: str) -> Tensor:
+    squares = ops.square(ops.cast(x, dtype))
+    return ops.sum(squares, axis=tuple(range(1, len(squares.shape))))

@@ -1,0 +1,152 @@
+"""The function in a served file: `RadiusFunction`, guarded against converters and runtimes."""
+
+import json
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+from keras import ops
+
+from deel_style_lip import backend
+from deel_style_lip.backend import Tensor, tracing
+from deel_style_lip.certificates import rounding
+from deel_style_lip.certificates.radii import RadiusFunction
+from deel_style_lip.data.encoding import Encoding, class_names
+from deel_style_lip.program.primitives.affine import Linear
+from deel_style_lip.program.primitives.groups import NormPool
+from deel_style_lip.program.primitives.piecewise import Leaky, Move, Select, Sort
+from deel_style_lip.program.steps import Step, Value
+
+METADATA_KEY = "deel_style_lip"
+_METADATA_FORMAT = 1
+_PROBE_SIZE = 16  # of the probe's entries at the first kernel: enough to outweigh a bias
+_TOLERANCE = 16  # in typical float32 errors. Those of TF32 and float16 are thousands
+
+
+class ServedFunction:
+    """Returns what `certify` does, or radius 0 if its own arithmetic is coarser than it should be.
+
+    A probe with known answers goes through the model beside the batch, and so through the same
+    products. Where the input's size is free, the probe runs on its own, at one size.
+
+    Args:
+        model, samples, task, classes: as for `export_saved_model`.
+
+    Attributes:
+        samples: the inputs on which the program was compared with the model.
+        metadata: JSON text that says what the file takes, and what its classes are.
+    """
+
+    def __init__(
+        self, model: keras.Layer, samples: Any, task: str | None, classes: Sequence[Any] | None
+    ) -> None:
+        self.radii = radii = RadiusFunction(model, task, float32=True)
+        self.metadata = _metadata(model, classes, max(radii.outputs, 2))
+        (self.samples,) = radii.proof.compare_on(samples)
+        self._roundings = {
+            s: r for s in radii.program.steps if (r := radii.proof.allowance.roundings[s])
+        }
+
+        kernels = (step for step in radii.program.steps if isinstance(step.primitive, Linear))
+        gain = next((radii.proof.constants.bounds[step.inputs[0]] for step in kernels), 1.0)
+        noise = np.random.default_rng(0).normal(size=(1, *self.samples.shape[1:]))
+        self._probe = (noise * _PROBE_SIZE / np.clip(gain, 1e-9, 1e9)).astype(radii.dtype)
+        with backend.full_precision(), tracing.custom_ops(False), np.errstate(all="ignore"):
+            tensors = self._run(ops.convert_to_tensor(self._probe))
+            self._tolerances = self._typical_errors(tensors)
+            self._known = [np.asarray(part) for part in self._excerpts(tensors)]
+
+    def __call__(self, inputs: Tensor) -> dict[str, Tensor]:
+        with backend.highest_precision(), tracing.custom_ops(False):
+            if None in self.radii.input_shape[1:]:
+                # A converter cannot know that this is 0, and so cannot compute the answers ahead.
+                zero = ops.cast(ops.minimum(ops.shape(inputs)[0], 0), self.radii.dtype)
+                probed, results = (
+                    self._run(zero + self._probe),
+                    self.radii.decide(self._run(inputs)),
+                )
+            else:
+                probed = self._run(ops.concatenate([self._probe, inputs]))
+                results = {key: value[1:] for key, value in self.radii.decide(probed).items()}
+        radius = results["radius"]
+        just_above_one = np.array(1 + 4 * rounding.unit(self.radii.dtype), self.radii.dtype)
+        radius *= ops.cast(ops.minimum(radius, 0) + just_above_one > 1, radius.dtype)
+        if self._known:
+            errors = ops.abs(ops.concatenate(self._excerpts(probed)) - np.concatenate(self._known))
+            limits = np.repeat(list(self._tolerances.values()), [len(part) for part in self._known])
+            radius *= ops.min(ops.cast(errors <= limits.astype(self.radii.dtype), radius.dtype))
+        return {**results, "radius": radius}
+
+    def _run(self, inputs: Tensor) -> dict[Value, Tensor]:
+        def visit(step: Step, values: list[Tensor]) -> list[Tensor]:
+            results = step.apply(values)
+            if not self._could_be_merged(step):
+                return results
+            # This changes no finite number, but no converter moves a constant across it.
+            return [ops.minimum(y, np.finfo(backend.dtype_of(y)).max) for y in results]
+
+        return self.radii.program.interpret([inputs], visit)
+
+    def _could_be_merged(self, step: Step) -> bool:
+        """LiteRT turns W(x + c) into Wx + Wc, for example, which can round far worse."""
+        readers = [r.primitive for y in step.outputs for r in self.radii.program.readers[y]]
+        if (
+            step not in self._roundings
+            or isinstance(step.primitive, Sort | NormPool)
+            or not readers
+        ):
+            return False
+        units = (isinstance(r, Select | Sort | Leaky) and not isinstance(r, Move) for r in readers)
+        return not (isinstance(step.primitive, Linear) and all(units))
+
+    def _typical_errors(self, exact: Mapping[Value, Tensor]) -> dict[Value, float]:
+        """How far the probe's values may be off, from a run with noise of the size of rounding."""
+        rng, found = np.random.default_rng(0), {}
+
+        def size(x: Tensor) -> float:
+            return float(np.sqrt(np.mean(np.square(x, dtype=np.float64))))
+
+        def visit(step: Step, values: list[Tensor]) -> list[Tensor]:
+            results, error = step.apply(values), self._roundings.get(step)
+            if error is None:
+                return results
+            y, output = np.asarray(results[0]), step.outputs[0]
+            terms = error.count + (np.size(values[0]) / y.size if error.axes else 0)
+            noise = (
+                error.of_input * sum(map(size, values)) + error.of_output * size(y) + error.absolute
+            )
+            noise *= rounding.unit("float32") * max(math.sqrt(terms) / 2, 2)
+            tolerance = _TOLERANCE * (np.abs(y - np.asarray(exact[output])).max() + noise) + 1e-30
+            if tolerance < 1e30:
+                found[output] = float(tolerance)
+            noisy = (y + noise * rng.choice([-1, 1], y.shape)).astype(y.dtype)
+            return [ops.convert_to_tensor(noisy), *results[1:]]
+
+        self.radii.program.interpret([ops.convert_to_tensor(self._probe)], visit)
+        return found
+
+    def _excerpts(self, tensors: Mapping[Value, Tensor]) -> list[Tensor]:
+        """A few entries of the first sample, from each value that is checked."""
+        excerpts = []
+        for value in self._tolerances:
+            rank = len(value.shape) - 1
+            corner = tensors[value][0, *[slice(math.ceil(32 ** (1 / rank)))] * rank]
+            excerpts.append(ops.cast(ops.reshape(corner, (-1,)), self.radii.dtype))
+        return excerpts
+
+
+def _metadata(model: keras.Layer, classes: Sequence[Any] | None, count: int) -> str:
+    recorded = getattr(model, "metadata", None)
+    saved = Encoding.from_metadata(recorded) if isinstance(recorded, dict) else None
+    if classes is None and saved:
+        classes = saved.classes
+    return json.dumps(
+        {
+            "format": _METADATA_FORMAT,
+            "classes": None if classes is None else class_names(classes, count),
+            "divide_by": saved and saved.divisor,
+            "units": saved.units if saved else "Radii are L2 distances in the units of `inputs`.",
+        }
+    )
