@@ -25,5 +25,6 @@ def _seeded_and_reset(doctest_namespace):
     doctest_namespace.update(keras=keras, ops=keras.ops, np=np)
     keras.utils.set_random_seed(0)
     yield
+    keras.config.set_floatx("float32")
     keras.config.set_dtype_policy("float32")
     keras.config.set_image_data_format("channels_last")

@@ -1,6 +1,6 @@
 import ast
 
-from support import ROOT
+from support import ROOT, python
 
 # A module imports only from rows above its own.
 ROWS = [
@@ -45,3 +45,39 @@ def test_backends_and_keras_internals_stay_in_their_files():
     assert users("tensorflow.") == {"backend", "data", "export"}
     assert users("jax.") == {"backend"}
     assert users("keras.src.") == {"backend"}
+    assert users("tensorflow.python.") == users("tensorflow.lite.") == {"backend"}
+
+
+def test_private_attributes_of_other_libraries_are_read_in_one_package():
+    """A private name that this package does not define is another library's."""
+    trees = {file: ast.parse(file.read_text()) for file in PACKAGE.rglob("*.py")}
+    nodes = [(file, node) for file, tree in trees.items() for node in ast.walk(tree)]
+    defined = {getattr(n, "name", None) for _, n in nodes if not isinstance(n, ast.alias)}
+    defined |= {n.id for _, n in nodes if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    attributes = [(file, node) for file, node in nodes if isinstance(node, ast.Attribute)]
+    defined |= {node.attr for _, node in attributes if isinstance(node.ctx, ast.Store)}
+    private = {
+        file.parent.name
+        for file, node in attributes
+        if node.attr == "__internal__"
+        or (
+            node.attr[0] == "_" and node.attr[-1] != "_" and node.attr not in {*defined, "_replace"}
+        )
+    }
+    assert private == {"backend"}
+
+
+def test_importing_and_loading_need_no_private_module():
+    program = """
+import builtins, sys, keras
+real = builtins.__import__
+def guarded(name, scope=None, *args, **kwargs):
+    ours = (scope or {}).get("__name__", "").startswith("deel_style_lip")
+    assert not (ours and name.startswith(("keras.src", "tensorflow.python"))), name
+    return real(name, scope, *args, **kwargs)
+builtins.__import__ = guarded
+import deel_style_lip as lip
+print(len([lip.load_model(path) for path in sys.argv[1:]]))
+"""
+    saved = [ROOT / "tests" / "saved" / "0.4" / name for name in ("layers.keras", "losses.keras")]
+    assert python("-c", program, *saved).stdout.split()[-1] == "2"

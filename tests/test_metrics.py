@@ -197,3 +197,16 @@ def test_a_model_whose_frozen_weights_meet_the_assumption_loads(tmp_path):
     model.compile(loss="mse", metrics=[metrics.CategoricalProvableAvgRobustness()])
     model.save(tmp_path / "model.keras")
     assert keras.models.load_model(tmp_path / "model.keras").compiled
+
+
+@pytest.mark.parametrize("eagerly", [False, True])
+def test_a_plain_keras_model_is_checked_when_it_runs(eagerly):
+    def share(layer):
+        model = functional(layer, (2,))
+        metric = metrics.CategoricalProvableRobustAccuracy(0.5)
+        model.compile(loss="mse", metrics=[metric], run_eagerly=eagerly)
+        return model.evaluate(np.float32([[2, 0]]), np.float32([[1, 0]]), verbose=0)[1]
+
+    assert share(layers.SpectralDense(2, kernel_initializer="identity")) == 1
+    with pytest.raises(ValueError, match="nothing holds the constant of layer 'free'"):
+        share(keras.layers.Dense(2, name="free"))

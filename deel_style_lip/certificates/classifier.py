@@ -107,7 +107,9 @@ def probabilities_in(program: Program, only: str = "") -> Step | None:
     reaching = set(program.outputs)
     for step in reversed(program.steps):
         # A kernel makes new scores of its input, but a constant matrix may only average it.
-        has_kernel = isinstance(step.primitive, Linear | Contraction) and step.call.bare
+        has_kernel = (
+            isinstance(step.primitive, Linear | Contraction) and step.call.kind_name != "Matmul"
+        )
         if reaching.isdisjoint(step.outputs) or has_kernel:
             continue
         if (name := _probabilities(step)) and only in name:

@@ -9,6 +9,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import keras
+import ml_dtypes
 import numpy as np
 from keras import ops
 
@@ -58,9 +60,10 @@ class Allowance:
             self.errors = program.interpret(list(map(self._of_input, program.inputs)), self._visit)
 
     def _of_input(self, value: Value) -> np.ndarray:
-        """The caller's data may have been rounded to the input's dtype."""
-        self.overflow += self._norm(value) / _largest(value.dtype)
-        return self._norm(value) * unit(value.dtype)
+        """The caller's data may be rounded to the input's dtype, and by `predict` to `floatx`."""
+        dtype = max(value.dtype, keras.config.floatx(), key=unit)
+        self.overflow += self._norm(value) / _largest(dtype)
+        return self._norm(value) * unit(dtype)
 
     def _visit(self, step: Step, errors: list[np.ndarray]) -> list[np.ndarray]:
         passed = self._constants.gains[step].of(errors)
@@ -86,9 +89,8 @@ class Allowance:
         local = (1 if counted else gamma) * measured + feedback * passed
         local += 2 * gamma * sum(w * error for w, error in zip(weights, errors, strict=True))
         self.local[step] = local = local / (1 - feedback) if feedback < 1 else local + math.inf
-        self.overflow += local / (
-            u * _largest("float32" if rounding.single else dtype) ** (1 / rounding.power)
-        )
+        largest = min(rounding.largest, _largest("float32" if rounding.single else dtype))
+        self.overflow += local / (u * largest)
         return [passed + self._constants.magnified[step] * local] * len(step.outputs)
 
     def _norm(self, value: Value, counted: Step | None = None) -> np.ndarray:
@@ -169,7 +171,7 @@ class Allowance:
 
 def unit(dtype: str) -> float:
     """The most that one rounding changes a number, as a share of it."""
-    return float(np.finfo(dtype).eps) / 2
+    return float(ml_dtypes.finfo(dtype).eps) / 2
 
 
 def _unit_of(step: Step, rounding: Rounding) -> float:
@@ -177,7 +179,7 @@ def _unit_of(step: Step, rounding: Rounding) -> float:
 
 
 def _largest(dtype: str) -> float:
-    return float(np.finfo(dtype).max) / 16
+    return float(ml_dtypes.finfo(dtype).max) / 16
 
 
 def _rounding(step: Step) -> Rounding | None:

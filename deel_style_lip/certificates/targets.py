@@ -15,6 +15,7 @@ from deel_style_lip.certificates import bounds, classifier
 from deel_style_lip.constraints import BoundingConstraint
 from deel_style_lip.core.layer import Gain, LipschitzLayer
 from deel_style_lip.program import classes, lowering
+from deel_style_lip.program.blocks import Block
 from deel_style_lip.program.primitive_layer import PrimitiveLayer
 from deel_style_lip.program.primitives.affine import Scale
 from deel_style_lip.program.primitives.piecewise import Move
@@ -108,6 +109,6 @@ def trainable_weights(call: Call) -> list[keras.Variable]:
     layer = call.operation
     if call.stock_name == "layers.BatchNormalization":
         return [layer.moving_variance] * layer.trainable
-    own = getattr(layer, "trainable_weights", []) if call.stock_name else []
+    own = getattr(layer, "trainable_weights", []) if call.stock_name or call.kind is Block else []
     # An activation is a call of its own.
     return [weight for weight in own if "kernel" in weight.name or not call.bare]

@@ -89,7 +89,12 @@ def _export(
         expected = {
             key: value.numpy() for key, value in function.radii(tf.constant(inputs)).items()
         }
-    wide = any(step.outputs[0].dtype == "float64" for step in function.radii.program.steps)
+    program = function.radii.program
+    wide = any(value.dtype == "float64" for value in (*program.inputs, *program.producers))
+    if wide and name == "LiteRT":
+        raise ValueError(
+            f"Model {model.name!r} cannot be converted to LiteRT, which has no float64."
+        )
     subject = f"Model {model.name!r}{', which computes in float64,' * wide}"
     with _explained(f"{subject} cannot be converted to {name}"):
         content, run = convert(function)

@@ -21,7 +21,7 @@ from deel_style_lip.program.steps import Step, Value
 
 METADATA_KEY = "deel_style_lip"
 _METADATA_FORMAT = 1
-_PROBE_SIZE = 16  # of the probe's entries at the first kernel: enough to outweigh a bias
+_PROBE_SIZE = 16  # times the constants that its entries must outweigh
 _TOLERANCE = 16  # in typical float32 errors. Those of TF32 and float16 are thousands
 
 
@@ -49,11 +49,8 @@ class ServedFunction:
             s: r for s in radii.program.steps if (r := radii.proof.allowance.roundings[s])
         }
 
-        kernels = (step for step in radii.program.steps if isinstance(step.primitive, Linear))
-        gain = next((radii.proof.constants.bounds[step.inputs[0]] for step in kernels), 1.0)
-        noise = np.random.default_rng(0).normal(size=(1, *self.samples.shape[1:]))
-        self._probe = (noise * _PROBE_SIZE / np.clip(gain, 1e-9, 1e9)).astype(radii.dtype)
         with backend.full_precision(), tracing.custom_ops(False), np.errstate(all="ignore"):
+            self._probe = self._drawn_probe()
             tensors = self._run(ops.convert_to_tensor(self._probe))
             self._tolerances = self._typical_errors(tensors)
             self._known = [np.asarray(part) for part in self._excerpts(tensors)]
@@ -78,6 +75,18 @@ class ServedFunction:
             limits = np.repeat(list(self._tolerances.values()), [len(part) for part in self._known])
             radius *= ops.min(ops.cast(errors <= limits.astype(self.radii.dtype), radius.dtype))
         return {**results, "radius": radius}
+
+    def _drawn_probe(self) -> np.ndarray:
+        """Random numbers that outweigh every constant on their way to the first kernel."""
+        program, zeros = self.radii.program, np.zeros_like(self.samples[:1])
+        kernels = (step.inputs[0] for step in program.steps if isinstance(step.primitive, Linear))
+        first = next(kernels, program.inputs[0])
+        offset = np.abs(program.until(first).run(ops.convert_to_tensor(zeros))[0]).max()
+        size = (
+            _PROBE_SIZE * np.fmax(offset, 1) / np.float64(self.radii.proof.constants.bounds[first])
+        )
+        noise = np.random.default_rng(0).normal(size=zeros.shape)
+        return (noise * np.clip(size, 1e-9, 1e12)).astype(zeros.dtype)
 
     def _run(self, inputs: Tensor) -> dict[Value, Tensor]:
         def visit(step: Step, values: list[Tensor]) -> list[Tensor]:

@@ -20,7 +20,7 @@ from deel_style_lip.program.primitives import piecewise
 from deel_style_lip.program.primitives.affine import Linear
 from deel_style_lip.program.primitives.base import Primitive
 
-_SAFETY = 4  # the factor on the measured uncertainty of a kernel
+_SAFETY = (4, 32)  # the least and the largest factor on the measured uncertainty of a kernel
 _SERIALIZERS = {
     "kernel_initializer": keras.initializers,
     "bias_initializer": keras.initializers,
@@ -190,7 +190,9 @@ class KernelLayer(PrimitiveLayer):
         ]
         change = np.array(self._constrained(*map(ops.convert_to_tensor, nudged))) - kernel
         sigmas, _ = power_iteration([change.reshape(-1, change.shape[-1]) / epsilon], 5)
-        return _SAFETY * 2 * self.operator.overlap * float(sigmas[0])
+        roundings = 2 * float(sigmas[0])
+        # One trial says the less, the more the rounding is amplified.
+        return self.operator.overlap * roundings * float(np.clip(roundings, *_SAFETY))
 
     def _applied(self, kernel: Tensor, x: Tensor) -> Tensor:
         """The layer's function of a channels-last tensor."""

@@ -60,7 +60,7 @@ def lower_to_run(model: keras.Layer) -> Program:
 
 
 def trace(model: keras.Layer, inputs: Any = None, training: bool = False) -> walk.Graph:
-    return walk.trace(model, inputs, training, blocks.recognised)
+    return blocks.collapsed(walk.trace(model, inputs, training))
 
 
 def understood(call: Call) -> list[Primitive]:
@@ -81,8 +81,8 @@ def own_primitives(call: Call) -> list[Primitive] | None:
         return affine.cast(call.inputs[0], layer.compute_dtype)
     if call.kind is walk.ContainerScale:
         return affine.scaling(layer.scale)
-    if classes.runs_its_graph(layer) and (block := blocks.recognised(layer)):
-        return [*affine.cast(call.inputs[0], layer.inputs[0].dtype), block]
+    if call.kind is blocks.Block:
+        return [layer.primitive]
     if not classes.declares_its_gain(layer):
         return None
     if call.kwargs.get("training") and layer.differs_in_training:

@@ -51,7 +51,7 @@ def _exported(graph: walk.Graph) -> keras.Model:
         function = primitive.stock(name)
         if isinstance(primitive, Linear | Reflection):
             function = shared.setdefault((id(step.call.operation), type(primitive)), function)
-        return tree.flatten(blocks.wrapped(primitive, function, inputs[0], name)(*inputs))
+        return tree.flatten(blocks.marked(primitive, function, name)(*inputs))
 
     program = lowering.translated(graph, translate, into_wrappers=False)
     pairs = zip(program.inputs, tree.flatten(graph.inputs), strict=True)

@@ -94,30 +94,26 @@ class Autocast(keras.layers.Identity):
     """Stands in a graph for the cast with which Keras brings an input to a layer's dtype."""
 
 
-def trace(
-    model: keras.Layer,
-    inputs: Any = None,
-    training: bool = False,
-    kept_whole: Callable[[keras.Model], Any] = lambda model: False,
-) -> Graph:
+def trace(model: keras.Layer, inputs: Any = None, training: bool = False) -> Graph:
     """Lists the calls of a built model or layer, for any batch size. It changes nothing.
 
-    Args:
-        model: what to walk through.
-        inputs: symbolic ones, instead of those that it was built on.
-        training: what it is called with.
-        kept_whole: which nested models to list as one call.
+    `inputs` are symbolic ones, in place of those that it was built on.
     """
     inputs = declared_inputs(model) if inputs is None else inputs
-    walk = _Walk(training, kept_whole)
+    walk = _Walk(training)
     nested = classes.runs_its_graph(model)
     outputs = walk.enter("", model, inputs) if nested else walk.visit("", model, inputs)
-    needed, calls = set(map(id, tree.flatten(outputs))), []
-    for call in reversed(walk.calls):  # some only feed an unused output of a nested model
+    return Graph(model.name, inputs, leading_to(outputs, walk.calls), outputs)
+
+
+def leading_to(outputs: Any, calls: list[Call]) -> list[Call]:
+    """Drops the calls that the outputs do not need, such as a nested model's unused output."""
+    needed, kept = set(map(id, tree.flatten(outputs))), []
+    for call in reversed(calls):
         if needed.intersection(map(id, call.outputs)):
             needed.update(map(id, call.inputs))
-            calls.append(call)
-    return Graph(model.name, inputs, calls[::-1], outputs)
+            kept.append(call)
+    return kept[::-1]
 
 
 def declared_inputs(model: keras.Layer) -> Any:
@@ -147,9 +143,9 @@ def at_inference(model: keras.Layer, *inputs: Any) -> Any:
 class _Walk:
     """Follows Keras's own order, in which a `training` argument also reaches all later calls."""
 
-    def __init__(self, training: bool | None, kept_whole: Callable[[keras.Model], Any]) -> None:
+    def __init__(self, training: bool | None) -> None:
         self.calls: list[Call] = []
-        self._training, self._kept_whole = training, kept_whole
+        self._training = training
 
     def visit(self, prefix: str, operation: Any, /, *args: Any, **kwargs: Any) -> Any:
         call = Call(prefix + operation.name, operation, args, kwargs, None)
@@ -157,9 +153,8 @@ class _Walk:
             call = self._with_training(call)
         plain = kwargs.keys() <= {"training"} and args and not classes.patched(operation)
         if classes.runs_its_graph(operation) and kwargs.get("mask") is None:
-            if not self._kept_whole(operation):
-                return self.enter(f"{call.name}/", operation, args[0] if args else kwargs["inputs"])
-        elif plain and call.stock_name == "layers.Pipeline":
+            return self.enter(f"{call.name}/", operation, args[0] if args else kwargs["inputs"])
+        if plain and call.stock_name == "layers.Pipeline":
             told = {"training": True} if call.kwargs.get("training") else {}
             visits = (
                 functools.partial(self.visit, f"{call.name}/", step, **told)

@@ -138,6 +138,8 @@ def test_a_float64_model_is_certified_in_float64(rng):
     truth, _ = oracles.distance_to_boundary(kernel, bias, x)
     model = keras.Sequential([keras.Input((5,), dtype="float64"), layers.Dense(3, dtype="float64")])
     model.set_weights([kernel, bias])
+    assert (lip.certify(model, x).radii < truth - 1e-8).all()  # `predict` rounds x to `floatx`
+    keras.config.set_floatx("float64")
     np.testing.assert_allclose(lip.certify(model, x).radii, truth, rtol=0, atol=1e-12)
 
 

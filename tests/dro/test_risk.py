@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from keras import layers
+from keras import layers, ops
 from scipy import optimize, special
 from support import blobs, cnn, functional, mlp, normal, scramble
 
@@ -210,3 +210,74 @@ def test_the_worst_error_of_a_constant_model_moves_only_with_labels():
     assert robust_error(model, x, y, 1.0).value == pytest.approx(0.25)
     assert robust_error(model, x, y, 1.0, 2.0, label_metric=[[0, 2], [9, 0]]).value == 0.5
     assert robust_risk(model, x, y, 1.0, loss="hinge").value == 0.5
+
+
+KERAS = keras.losses
+LOGITS = KERAS.CategoricalCrossentropy(from_logits=True)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize(
+    ("outputs", "activation", "loss", "soft"),
+    [
+        (3, None, LOGITS, True),
+        (3, "softmax", KERAS.CategoricalCrossentropy(), True),
+        (1, "sigmoid", KERAS.BinaryCrossentropy(), True),
+        (3, None, lip.losses.TauCategoricalCrossentropy(3), True),
+        (3, None, KERAS.CategoricalHinge(), False),
+        (3, None, KERAS.MeanAbsoluteError(), True),
+    ],
+)
+def test_it_bounds_the_very_loss_that_keras_computes(
+    outputs, activation, loss, soft, weighted, rng
+):
+    model, x = linear(rng, outputs, activation)[0], normal(rng, 12, 4)
+    mixed = rng.dirichlet(np.ones(max(outputs, 2)), 12)[:, :outputs]
+    y = np.float32(mixed if soft else np.eye(outputs)[mixed.argmax(1)])
+    weights = np.float32(rng.uniform(0, 3, 12) if weighted else np.ones(12))
+    found = robust_risk(model, iter([(x, y, weights)]), None, 0.05, loss=loss, batch_size=5)
+    assert found.empirical == pytest.approx(float(loss(y, model(x), weights)), rel=1e-5)
+    with tf.GradientTape() as tape:
+        tape.watch(point := tf.constant(x))
+        value = loss(y, model(point), weights)
+    slopes = tape.gradient(value, point).numpy()
+    steepest = np.linalg.norm(slopes, axis=1).argmax()  # which gets the whole budget
+    x[steepest] += 12 * 0.05 * slopes[steepest] / np.linalg.norm(slopes[steepest])
+    assert found.empirical < float(loss(y, model(x), weights)) <= found.value * (1 + 1e-6)
+
+
+def test_the_zero_of_keras_s_hinge_is_a_rival():
+    model = functional(layers.Dense(2, kernel_initializer="ones"), (1,))
+    found = robust_risk(model, [[0.0]], [0], 1.0, loss=KERAS.CategoricalHinge())
+    assert found.value == pytest.approx(
+        float(KERAS.CategoricalHinge()(np.eye(2)[:1], model(-np.ones((1, 1)))))
+    )
+
+
+def test_weights_move_with_labels(rng):
+    (model, kernel, bias), x, y = linear(rng, 3), normal(rng, 12, 4), np.arange(12) % 3
+    weights = np.sort(rng.uniform(0, 3, 12))
+    table = losses_by_label(x @ kernel + bias, "crossentropy") * weights[:, None]
+    expected = dual_program(
+        table, 0.2 * (1 - np.eye(3))[y], widest_pair(kernel)[0] * weights.max(), 0.1
+    )
+    found = robust_risk(model, iter([(x, y, weights)]), None, 0.1, 0.2, batch_size=4)
+    assert found.value == pytest.approx(expected.fun, rel=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("ending", "y", "options", "message"),
+    [
+        (lambda z: z, [0], {"loss": "sparse_categorical_crossentropy"}, "from_logits=True"),
+        (ops.softmax, [0], {"loss": LOGITS}, "takes logits"),
+        (ops.sigmoid, [0], {}, "takes logits"),
+        (lambda z: (ops.softmax(z) + ops.softmax(2 * z)) / 2, [0], {}, "takes logits"),
+        (lambda z: z, [[0.9, 0.1]], {"loss": "hinge"}, "Soft labels"),
+        (lambda z: z, [[0.9, 0.1]], {"kappa": 1}, "Soft labels"),
+        (lambda z: z, [[1, -1]], {"loss": LOGITS}, "-1"),
+        (lambda z: z, [0], {"loss": KERAS.CategoricalCrossentropy(True, axis=0)}, "`axis`"),
+    ],
+)
+def test_a_loss_that_keras_would_compute_otherwise_is_refused(ending, y, options, message):
+    with pytest.raises(ValueError, match=message):
+        robust_risk(functional(ending, (2,)), [[8.0, 0.0]], y, 0.1, **options)

@@ -153,3 +153,31 @@ def test_a_constrained_model_has_no_norms_to_estimate(rng):
 def test_a_loss_that_does_not_fit_the_model_is_refused(activation, loss, message):
     with pytest.raises(ValueError, match=message):
         RobustModel(stock(activation=activation), 0.1).compile("adam", loss)
+
+
+@pytest.mark.parametrize("kappa", [math.inf, 0.1])
+@pytest.mark.parametrize(
+    "loss", [keras.losses.CategoricalCrossentropy(True), keras.losses.CategoricalHinge()]
+)
+def test_weights_count_as_in_the_robust_risk(loss, kappa, rng):
+    model, (x, y) = scramble(stock(), rng), blobs(rng, 16)
+    y, weights = np.eye(3, dtype="float32")[y], np.float32(rng.uniform(0, 3, 16))
+    expected = robust_risk(model, iter([(x, y, weights)]), None, 0.02, kappa, loss=loss).value
+    assert objective(model, x, y, loss, weights, rho=0.02, kappa=kappa) == pytest.approx(
+        expected, rel=2e-4
+    )
+
+
+def test_soft_labels_cannot_be_changed_at_a_cost():
+    x, y, loss = (
+        np.ones((1, 6)),
+        np.float32([[0.8, 0.1, 0.1]]),
+        keras.losses.CategoricalCrossentropy(True),
+    )
+    with pytest.raises(ValueError, match="Soft labels"):
+        objective(stock(), x, y, loss, rho=0.1, kappa=1)
+
+
+def test_weights_that_the_penalty_cannot_follow_are_refused():
+    with pytest.raises(ValueError, match="No penalty.*'culprit'"):
+        RobustModel(functional(layers.EinsumDense("ab,bc->ac", 3, name="culprit")), 0.1)

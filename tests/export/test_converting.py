@@ -2,27 +2,14 @@ import sys
 
 import keras
 import numpy as np
-import onnxruntime
 import pytest
+import runtimes
 from ai_edge_litert.interpreter import Interpreter
 from layer_examples import CASES, side_by_side
 from support import cnn, mlp, normal, scramble
 
 import deel_style_lip as lip
 from deel_style_lip.export import converters
-
-
-def run_litert(path, x):
-    interpreter = Interpreter(str(path))
-    names = {op["op_name"] for op in interpreter._get_ops_details()}
-    assert all(name.isupper() and name != "CUSTOM" for name in names), names
-    return interpreter.get_signature_runner()(inputs=x)
-
-
-def run_onnx(path, x):
-    session = onnxruntime.InferenceSession(path)
-    names = [output.name for output in session.get_outputs()]
-    return dict(zip(names, session.run(names, {session.get_inputs()[0].name: x}), strict=True))
 
 
 @pytest.fixture(params=["litert", "onnx"])
@@ -33,8 +20,7 @@ def kind(request):
 @pytest.fixture
 def served(kind, tmp_path):
     def export(model, **options):
-        getattr(lip, f"export_{kind}")(model, tmp_path / "file", **options)
-        return lambda x: {"litert": run_litert, "onnx": run_onnx}[kind](tmp_path / "file", x)
+        return runtimes.served(kind, model, tmp_path / "file", **options)
 
     return export
 
@@ -98,7 +84,7 @@ def test_keras_own_export(kind, rng, tmp_path):
     path = tmp_path / {"litert": "m.tflite", "onnx": "m.onnx"}[kind]
     model.export(path, kind, verbose=False)
     if kind == "onnx":
-        (logits,) = run_onnx(path, x).values()
+        (logits,) = runtimes.onnx(path)(x).values()
     else:
         signature = Interpreter(str(path)).get_signature_runner("serving_default")
         (logits,) = signature(**dict.fromkeys(signature.get_input_details(), x)).values()

@@ -153,8 +153,9 @@ def test_mixed_precision_trains_and_certifies_the_float32_export(policy, rng):
     kernel = model.layers[0].effective_kernel()
     assert kernel.dtype == tf.float32
     np.testing.assert_allclose(oracles.singular_values(kernel), 1, atol=1e-5)
-    with pytest.warns(UserWarning, match="float32 export"):
-        certificate = lip.certify(model, x, y)
+    with pytest.raises(ValueError, match="16 bits.*float32 export"):
+        lip.certify(model, x, y)
+    certificate = lip.certify(model, x, y, float32=True)
     assert certificate.accuracy > 0.95
     assert "float32 export" in repr(certificate)
     assert lip.vanilla_export(model)(x).dtype == tf.float32

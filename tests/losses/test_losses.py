@@ -314,3 +314,19 @@ def test_an_assigned_parameter_reaches_a_compiled_step(rng):
 def test_bad_arguments_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+@pytest.mark.parametrize("kind", [lip.Model, keras.Model])
+def test_the_radius_loss_of_each_output_has_that_output_s_class_vectors(kind, rng):
+    inputs, x, y = keras.Input((3,)), normal(rng, 20, 3), rng.integers(0, 4, 20)
+    heads = [lip.layers.FrobeniusDense(4, use_bias=False), keras.layers.Dense(4, use_bias=False)]
+    model = scramble(kind(inputs, [keras.layers.Dropout(0.5)(head(inputs)) for head in heads]), rng)
+    model.compile(loss=[losses.RadiusLoss(0.5, temperature=0.2, gamma=0.6) for _ in heads])
+    kernels = map(np.float64, (heads[0].effective_kernel(), heads[1].kernel))
+    expected = sum(oracles.radius_loss(np.eye(4)[y], x @ k, k, 0.5, 0.2, 0.6) for k in kernels)
+    assert model.evaluate(x, [y, y], verbose=0)[0] == pytest.approx(expected, 1e-5)
+
+
+def test_a_radius_loss_without_a_model_says_so():
+    with pytest.warns(UserWarning, match="orthonormal.*for_model"):
+        losses.RadiusLoss(0.5)([0], [[1.0, 0.0]])

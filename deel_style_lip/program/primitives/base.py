@@ -3,6 +3,7 @@
 import abc
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -12,6 +13,8 @@ import numpy as np
 from deel_style_lip import backend
 from deel_style_lip.backend import Shape, Tensor
 from deel_style_lip.core.layer import Gain
+
+SQUARED, CUBED = 1e18, 1e12  # the `largest` of a primitive that takes these powers
 
 
 class NoBound(Exception):
@@ -29,7 +32,7 @@ class Rounding:
     Attributes:
         count: n, or the part of it that does not depend on the input's size.
         axes: n grows by the number of input entries along these axes, or by all of them for `None`.
-        power: the highest power to which a value is raised on the way.
+        largest: the size of a partial result at which it fails, if that is below the dtype's.
         single: whether some runtime rounds to float32 here, even on float64 values.
     """
 
@@ -38,7 +41,7 @@ class Rounding:
     of_output: float = 0.0
     absolute: float = 0.0
     axes: tuple[int, ...] | None = ()
-    power: int = 1
+    largest: float = math.inf
     single: bool = False
 
 

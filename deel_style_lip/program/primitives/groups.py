@@ -14,7 +14,7 @@ from deel_style_lip.core.layer import Gain, rounded_up
 from deel_style_lip.core.operators import borders
 from deel_style_lip.linalg import norms
 from deel_style_lip.program.primitives.averages import AveragePool, by_axis
-from deel_style_lip.program.primitives.base import NoBound, Primitive, Rounding
+from deel_style_lip.program.primitives.base import SQUARED, NoBound, Primitive, Rounding
 
 _LOST_SQUARES = 1e-11  # in roundings: the root of a square that underflows
 
@@ -68,7 +68,7 @@ class L2Pool(NormPool):
         return fused.l2_pool(inputs[0], self.window, self.strides, by_stock_ops)
 
     def rounding(self, shape: Shape) -> Rounding:
-        return Rounding(math.prod(self.window) + 8, 0.0, 1.0, _LOST_SQUARES, power=2)
+        return Rounding(math.prod(self.window) + 8, 0.0, 1.0, _LOST_SQUARES, largest=SQUARED)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -85,7 +85,7 @@ class L2Norm(Primitive):
         return Gain(1.0)
 
     def rounding(self, shape: Shape) -> Rounding:
-        return Rounding(8, 0.0, 1.0, _LOST_SQUARES, self.axes, power=2)
+        return Rounding(8, 0.0, 1.0, _LOST_SQUARES, self.axes, largest=SQUARED)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -109,7 +109,9 @@ class Softmax(Primitive):
 
     def rounding(self, shape: Shape) -> Rounding:
         of_input = 1.0 if self.kind == "softmax" else self._root(shape)
-        return Rounding(32, of_input, 0.0, 1.0, self.axes, single=True)
+        # Keras's sparsemax divides by 0 once x − 1 rounds to x.
+        largest = 2.0**26 if self.kind == "sparsemax" else math.inf
+        return Rounding(32, of_input, 0.0, 1.0, self.axes, largest, single=True)
 
     def _root(self, shape: Shape) -> float:
         if None in (sizes := [shape[axis] for axis in self.axes]):
@@ -136,9 +138,11 @@ class Declared(Primitive):
     def rounding(self, shape: Shape) -> Rounding | None:
         gain = self.gain(shape)
         if gain.roundings is None:
-            return Rounding(16, gain.constant, 1.0, max(gain.offset, 1.0), None, 2, single=True)
+            return Rounding(
+                16, gain.constant, 1.0, max(gain.offset, 1.0), None, SQUARED, single=True
+            )
         of_input, of_output = (0.0, 2.0) if gain.keeps_norm else (gain.constant, 1.0)
-        stated = Rounding(gain.roundings, of_input, of_output, gain.offset, power=2)
+        stated = Rounding(gain.roundings, of_input, of_output, gain.offset, largest=SQUARED)
         return stated if gain.roundings else None
 
 

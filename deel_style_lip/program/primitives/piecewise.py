@@ -99,7 +99,8 @@ class Leaky(Primitive):
     def apply(self, *inputs: Tensor) -> Tensor:
         (x,) = inputs
         # LiteRT miscompiles a choice between x and x·slope where the slope is all 0.
-        return x * ops.where(x < 0, base.like(self.slope, x), 1)
+        slope = self.slope if ops.is_tensor(self.slope) else base.like(np.array(self.slope), x)
+        return x * ops.where(x < 0, slope, 1)
 
     def gain(self, shape: Shape) -> Gain:
         return Gain(float(np.maximum(1.0, rounded_up(base.largest(self.slope)))))

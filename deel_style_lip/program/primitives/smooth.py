@@ -1,15 +1,18 @@
 """Smooth functions of each entry, in forms that no converter makes overflow."""
 
 import dataclasses
+import functools
+import math
 from collections.abc import Callable
 
 from keras import ops
 
 from deel_style_lip.backend import Shape, Tensor
 from deel_style_lip.core.layer import Gain, rounded_up
-from deel_style_lip.program.primitives.base import Primitive, Rounding
+from deel_style_lip.program.primitives.base import CUBED, SQUARED, Primitive, Rounding
 
 _ROUNDINGS = 16  # the runtimes' approximations of exp, tanh and erf are good to a few units
+_LARGEST_ANGLE = 2.0**26  # LiteRT's sine of a huge angle is not finite
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -20,13 +23,13 @@ class Smooth(Primitive):
         slope: its steepest.
         offset: the size of the constants inside it, such as the 1 in exp(x) − 1. Their rounding
             stays when they cancel.
-        power: as for `Rounding`.
+        largest: as for `Rounding`.
     """
 
     function: Callable[[Tensor], Tensor]
     slope: float = 1.0
     offset: float = 1.0
-    power: int = 1
+    largest: float = math.inf
 
     def apply(self, *inputs: Tensor) -> Tensor:
         return self.function(*inputs)
@@ -35,7 +38,7 @@ class Smooth(Primitive):
         return Gain(self.slope)
 
     def rounding(self, shape: Shape) -> Rounding:
-        return Rounding(_ROUNDINGS, self.slope, 0.0, self.offset, power=self.power, single=True)
+        return Rounding(_ROUNDINGS, self.slope, 0.0, self.offset, largest=self.largest, single=True)
 
 
 def elu(alpha: float) -> Smooth:
@@ -48,7 +51,10 @@ def celu(alpha: float) -> Smooth:
 
 
 def gelu(approximate: bool) -> Smooth:
-    return Smooth(lambda x: ops.gelu(x, approximate), 1.129 if approximate else 1.12891, power=3)
+    """TensorFlow's own exact form is by `erfc`, which ONNX lacks."""
+    if approximate:
+        return Smooth(functools.partial(ops.gelu, approximate=True), 1.129, largest=CUBED)
+    return Smooth(lambda x: x * 0.5 * (ops.erf(x * math.sqrt(0.5)) + 1), 1.12891)
 
 
 def soft_shrink(threshold: float) -> Smooth:
@@ -70,7 +76,7 @@ def _softplus(x: Tensor) -> Tensor:
 
 # The functions that have no parameter, by their names in `keras.activations` or `keras.ops`.
 FUNCTIONS = {
-    "cos": Smooth(ops.cos),
+    "cos": Smooth(ops.cos, largest=_LARGEST_ANGLE),
     "hard_sigmoid": Smooth(ops.hard_sigmoid, 0.16667),
     "hard_silu": Smooth(ops.hard_silu, 1.5),
     "log_sigmoid": Smooth(lambda x: -_softplus(-x)),
@@ -78,12 +84,12 @@ FUNCTIONS = {
     "selu": Smooth(_selu, 1.7581, 2.0),
     "sigmoid": Smooth(ops.sigmoid, 0.25),
     "silu": Smooth(lambda x: x * ops.sigmoid(x), 1.09984),
-    "sin": Smooth(ops.sin),
+    "sin": Smooth(ops.sin, largest=_LARGEST_ANGLE),
     "softplus": Smooth(_softplus),
     "softsign": Smooth(lambda x: x / (1 + ops.abs(x))),
     "sparse_plus": Smooth(lambda x: ops.square(ops.clip(x, -1, 1) + 1) / 4 + ops.relu(x - 1)),
     "sparse_sigmoid": Smooth(lambda x: (ops.clip(x, -1, 1) + 1) / 2, 0.5),
-    "squareplus": Smooth(ops.squareplus, power=2),
+    "squareplus": Smooth(ops.squareplus, largest=SQUARED),
     "tanh": Smooth(ops.tanh),
     "tanh_shrink": Smooth(lambda x: x - ops.tanh(x)),
 }

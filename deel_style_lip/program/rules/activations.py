@@ -44,6 +44,9 @@ for _name, _primitive in {**_FIXED, **_DEFAULTS}.items():
     _function_rule(f"activations.{_name} {_op}")(functools.partial(lambda p, _: [p], _primitive))
 
 
+rule("ops.Squareplus", defaults_only="b")(lambda call: [_FIXED["squareplus"]])
+
+
 @rule("ops.Clip", "x_min x_max")
 def _clip(call: Call) -> list[Primitive]:
     low, high = (constant(call, limit) for limit in (call.operation.x_min, call.operation.x_max))

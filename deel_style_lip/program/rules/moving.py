@@ -93,7 +93,8 @@ def _transpose(call: Call) -> list[Primitive]:
 
 @rule("ops.GetItem", arguments="key")
 def _get_item(call: Call) -> list[Primitive]:
-    key = call.args[1] if isinstance(call.args[1], tuple) else (call.args[1],)
+    # A saved tuple comes back as a list. One of integers alone is refused, for the batch axis.
+    key = tuple(call.args[1]) if isinstance(call.args[1], tuple | list) else (call.args[1],)
     if not all(part is None or part is ... or isinstance(part, int | slice) for part in key):
         raise NoBound("only integers and slices are known not to repeat values")
     indexed = sum(isinstance(part, int | slice) for part in key)
@@ -141,7 +142,9 @@ def _tile(call: Call) -> list[Primitive]:
     return _moved(call, repeats.prod())
 
 
-@rule("layers.CenterCrop", "height width data_format", arguments="training")
+@rule(
+    "layers.CenterCrop", "height width data_format factor bounding_box_format", arguments="training"
+)
 def _center_crop(call: Call) -> list[Primitive]:
     shape, layer = call.inputs[0].shape, call.operation
     if len(shape) != 4:

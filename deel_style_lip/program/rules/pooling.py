@@ -69,7 +69,8 @@ def _upsampling(call: Call) -> list[Primitive]:
 
 @rule(
     "layers.Resizing",
-    "height width interpolation antialias data_format fill_mode fill_value",
+    """height width interpolation antialias data_format fill_mode fill_value factor
+    bounding_box_format""",
     defaults_only="crop_to_aspect_ratio pad_to_aspect_ratio",
     arguments="training",
 )
