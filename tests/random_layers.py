@@ -251,8 +251,8 @@ def features(draw):
             for _ in range(draw.count(4)):
                 x = (op if draw.chance(0.3) else called)(draw, x)
             model = keras.Model(inputs, layers.Flatten(dtype=x.dtype)(x))
-            assert 0 < model(np.ones((3, *shape)), training=False).shape[1] < 3000
-            assert model(np.ones((3, *shape)), training=False).shape[0] == 3
+            shape = model(np.ones((3, *shape)), training=False).shape
+            assert shape == (3, model.output_shape[1]) and 0 < shape[1] < 3000
             break
         except Exception:  # Keras itself refuses this draw
             continue

@@ -92,7 +92,10 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def tf32_possible() -> bool:
-    """Whether TensorFlow may round the factors of a float32 product to 10 bits."""
+    """Whether the factors of a float32 product may be rounded to 10 bits, or fewer."""
+    if not TENSORFLOW:
+        asked = jax.config.jax_default_matmul_precision in ("highest", "float32")
+        return jax.default_backend() != "cpu" and not asked
     return tf.config.experimental.tensor_float_32_execution_enabled() and bool(
         tf.config.get_visible_devices("GPU")
     )

@@ -42,7 +42,7 @@ class Proof:
                 f"the float32 export of {self.subject}",
                 vanilla_export(model),
             )
-        if backend.TENSORFLOW and backend.tf32_possible():
+        if backend.tf32_possible():
             self.subject += " with TF32 off"
         self.constants = Constants(self.program)
         self.allowance = Allowance(self.program, self.constants)

@@ -59,6 +59,9 @@ class Penalty:
                 and call.stock_name not in _SCALINGS
             ):
                 raise ValueError(f"No penalty is known for the weights of layer {call.name!r}.")
+        for step in program.steps:
+            if not self._factors[step.call]:
+                bounds.own_gain(step)  # now, since it may run ops that a traced step cannot read
         if form == "sum" and any(len(step.inputs) > 1 for step in program.steps):
             raise ValueError(
                 "`penalty='sum'` is for a chain of layers, but the model has branches. "

@@ -65,6 +65,8 @@ def declares_its_gain(operation: Any) -> bool:
     deciding = {name for name in changed if name == "forward" or not hasattr(LipschitzLayer, name)}
     newest = min(map(depth, deciding), default=len(type(operation).__mro__))
     runs_forward = type(operation).frozen is LipschitzLayer.frozen and not operation.weights
+    if "primitives" in changed:
+        return depth("primitives") <= newest
     return depth("gain") <= newest and (runs_forward or depth("frozen") <= newest)
 
 

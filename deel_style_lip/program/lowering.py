@@ -90,7 +90,7 @@ def own_primitives(call: Call) -> list[Primitive] | None:
     rules.check_dtypes(call)
     shapes = [x.shape for x in call.inputs]
     shape = shapes if len(shapes) > 1 else shapes[0]
-    if isinstance(layer, PrimitiveLayer) and not classes.overridden(layer):
+    if isinstance(layer, PrimitiveLayer) and not {"gain", "frozen"} & classes.overridden(layer):
         return layer.primitives(shape) or [piecewise.IDENTITY]
     rules.check_makes_no_mask(layer)
     frozen, gain = layer.frozen(), layer.gain(shape)
