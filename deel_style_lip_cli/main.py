@@ -24,9 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, debug = options.pop("command"), options.pop("traceback")
     try:
         with contextlib.nullcontext() if debug else _quiet_tensorflow():
-            from deel_style_lip_cli import commands
-
-            return getattr(commands, name)(**options) or 0
+            # Only now, so that `--help` and a wrong option do not wait for TensorFlow.
+            return importlib.import_module(f"deel_style_lip_cli.{name}").run(**options) or 0
     except KeyboardInterrupt:
         print(f"{PROGRAM}: interrupted", file=sys.stderr)
         return 130
@@ -67,11 +66,6 @@ def _parser() -> argparse.ArgumentParser:
                 metavar="NAME",
                 help="the labels, in the order of the outputs",
             )
-            sub.add_argument(
-                "--task",
-                choices=("classes",),
-                help="say that the model chooses one class, where its loss suggests otherwise",
-            )
         if name in ("train", "certify"):
             sub.add_argument(
                 "--divide-by",
@@ -79,7 +73,17 @@ def _parser() -> argparse.ArgumentParser:
                 metavar="N",
                 help="the model takes the stored values divided by N; needed if that is ambiguous",
             )
+            sub.add_argument(
+                "--split",
+                metavar="NAME",
+                help="the split to score (default: the one that its name shows to be held out)",
+            )
         if name != "info":
+            sub.add_argument(
+                "--task",
+                choices=("classes",),
+                help="say that the labels are classes, where they or a loss suggest otherwise",
+            )
             sub.add_argument("--overwrite", action="store_true", help="replace earlier output")
         return sub.add_argument
 
@@ -99,11 +103,11 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--out", type=Path, default=Path("lipschitz-model"), help="default: %(default)s")
     add("--epochs", type=count, help="default: chosen from the amount of data")
-    add("--image-size", type=count, nargs=2, metavar=("H", "W"), help="resize image files to this")
+    add("--image-size", type=count, nargs=2, metavar=("H", "W"), help="resize images to this")
     add("--seed", type=int, default=0, help="default: %(default)s")
 
     add = command("certify", "print a model's certified accuracy, and write an audit report")
-    add("--data", required=True, help=f"{_DATA}; its test split, if it has one")
+    add("--data", required=True, help=f"{_DATA}; its held-out split, if it has splits")
     add(
         "--epsilon",
         type=_number(float, "a radius of 0 or more", zero=True),

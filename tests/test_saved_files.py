@@ -9,6 +9,8 @@ from support import ROOT
 
 import deel_style_lip as lip
 from deel_style_lip.data import Encoding
+from deel_style_lip.data.record import TrainingData
+from deel_style_lip_cli.main import main
 
 SAVED = ROOT / "tests" / "saved"
 
@@ -73,3 +75,11 @@ def test_the_samples_hold_every_class_that_can_be_saved():
     ours = [name for name in keras.saving.get_custom_objects() if name.startswith("deel_style_lip")]
     assert len(ours) > 80
     assert [name for name in ours if f'"{name}"' not in configs] == []
+
+
+def test_a_model_from_the_command_knows_its_data_and_its_scale(capsys):
+    certify = ["certify", str(SAVED / "0.5" / "trained.keras"), "--data", "digits"]
+    assert main([*certify, "--split", "train", "--require", "0.5@0.01"]) == 0
+    assert "This is the training data" in capsys.readouterr().out
+    record = TrainingData.from_metadata(lip.load_model(certify[1]).metadata)
+    assert (record.low, record.high, round(record.magnitude, 1)) == (0, 1, 0.3)

@@ -1,7 +1,6 @@
 """Labelled data from a TensorFlow Datasets name, an `.npz` file or a folder of images."""
 
 from deel_style_lip.data.encoding import Encoding
-from deel_style_lip.data.sources import load
-from deel_style_lip.data.split import Dataset, Split
+from deel_style_lip.data.split import Source, Split
 
-__all__ = ["Dataset", "Encoding", "Split", "load"]
+__all__ = ["Encoding", "Source", "Split"]

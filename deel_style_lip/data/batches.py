@@ -1,5 +1,6 @@
 """Streams a user's arrays or dataset as checked batches of bounded size."""
 
+import numbers
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -7,6 +8,10 @@ import keras
 import numpy as np
 
 from deel_style_lip.backend import Shape
+from deel_style_lip.data.rows import Rows
+
+_REAL = (numbers.Real, np.bool_)
+_INFINITE = -1  # `tf.data.INFINITE_CARDINALITY`
 
 
 class Batch(NamedTuple):
@@ -28,7 +33,7 @@ def stream(
     """
     pending: list[Batch] = []
     count = 0
-    for inputs, *others in _sources(x, y):
+    for inputs, *others in sources(x, y):
         start = 0
         while start < inputs.shape[0]:
             sample = sample_shape(tuple(inputs.shape), shape)
@@ -46,8 +51,9 @@ def stream(
     yield _joined(pending)
 
 
-def _sources(x: Any, y: Any) -> Iterator[tuple[Any, Any, Any]]:
-    if isinstance(x, list | tuple) or hasattr(x, "__array__"):
+def sources(x: Any, y: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """Yields the inputs, labels and weights of one array, or of each batch of a dataset."""
+    if isinstance(x, list | tuple | Rows) or hasattr(x, "__array__"):
         yield *_pair(x, y), None
         return
     if not isinstance(x, Iterable) or isinstance(x, str | dict):
@@ -56,6 +62,8 @@ def _sources(x: Any, y: Any) -> Iterator[tuple[Any, Any, Any]]:
         raise ValueError(
             "A dataset brings its own labels, as (x, y) batches: do not also pass `y`."
         )
+    if hasattr(x, "cardinality") and x.cardinality() == _INFINITE:
+        raise ValueError("The dataset never ends. Pass it without `.repeat()`.")
     for batch in x:
         inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
         if isinstance(inputs, dict):
@@ -99,12 +107,22 @@ def _joined(parts: list[Batch]) -> Batch:
     return Batch(inputs, labels, weights)
 
 
+def real(inputs: np.ndarray) -> np.ndarray:
+    """An array of numbers. A pandas frame of floats and booleans arrives as one of objects."""
+    if inputs.dtype == object:
+        others = {kind for kind in {*map(type, inputs.flat)} if not issubclass(kind, _REAL)}
+        if not others:
+            return inputs.astype(np.float64)
+        raise ValueError(f"Inputs must be real numbers, but some are {others.pop().__name__}.")
+    if inputs.dtype.kind in "SUcmM" or inputs.dtype.names:
+        raise ValueError(f"Inputs must be real numbers, but have dtype {inputs.dtype}.")
+    return inputs
+
+
 def finite(inputs: np.ndarray, dtype: str, first_index: int) -> np.ndarray:
     """The batch in this dtype. An error counts the samples from `first_index`."""
-    if inputs.dtype.kind in "OSUc":
-        raise ValueError(f"Inputs must be real numbers, but have dtype {inputs.dtype}.")
     with np.errstate(over="ignore"):
-        inputs = inputs.astype(dtype, copy=False)
+        inputs = real(inputs).astype(dtype, copy=False)
     good = np.isfinite(inputs).reshape(len(inputs), -1).all(axis=1)
     if not good.all():
         raise ValueError(f"Input {first_index + good.argmin()} holds NaN or infinity in {dtype}.")

@@ -1,14 +1,16 @@
 """How stored values and class names become a model's inputs and class numbers."""
 
 import dataclasses
+import functools
 import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from deel_style_lip.backend import Shape
-from deel_style_lip.data.split import Dataset, Split
+from deel_style_lip.data import record
+from deel_style_lip.data.record import TrainingData
+from deel_style_lip.data.split import Source, Split
 
 _KEY = "encoding"
 _FORMAT = 1
@@ -30,69 +32,72 @@ class Encoding:
     stored_as: str
 
     @classmethod
-    def for_training(cls, data: Dataset, train: Split, divisor: float | None) -> "Encoding":
+    def for_training(cls, source: Source, train: Split, divisor: float | None) -> "Encoding":
         """Scales 8-bit images to [0, 1], leaves other values alone, and refuses to guess."""
-        stored_as = _stored_as(data, train)
+        stored_as = _stored_as(source, train)
         if divisor is None and stored_as == "maybe pixels":
-            raise ValueError(f"{_describe(train)}, which may be 8-bit pixels. {_UNKNOWN_SCALE}")
-        classes = data.classes or sorted(np.unique(train.names).tolist(), key=_natural)
+            raise ValueError(
+                f"{_describe(source, train)}, which may be 8-bit pixels. {_UNKNOWN_SCALE}"
+            )
+        classes = source.classes or sorted(train.classes, key=_natural)
         if len(classes) < 2:
             raise ValueError(
                 f"Training needs two classes or more, but all labels are {classes[0]}."
             )
-        default = (data.full_scale or 255.0) if stored_as.startswith("pixels") else 1.0
+        default = (source.full_scale or 255.0) if stored_as.startswith("pixels") else 1.0
         return cls(tuple(classes), divisor or default, stored_as)
 
     @classmethod
     def for_model(
         cls,
-        saved: "Encoding | None",
+        metadata: dict[str, Any],
         outputs: int,
-        data: Dataset,
+        source: Source,
         split: Split,
         divisor: float | None,
         classes: Sequence[str] | None = None,
     ) -> "Encoding":
-        """The encoding under which a model reads new data: as told, as `saved`, or an error."""
-        stored_as = _stored_as(data, split)
+        """The encoding under which a model reads new data: as told, as it records, or an error."""
+        saved, stored_as = cls.from_metadata(metadata), _stored_as(source, split)
         if divisor is None:
-            divisor = _known_divisor(saved, stored_as, split)
-        classes = classes or (saved.classes if saved else data.classes or _numbered(split, outputs))
+            divisor = _known_divisor(saved, TrainingData.from_metadata(metadata), source, split)
+        # Release 0.4 could record numbers for the classes of a data set that names them.
+        if saved and not classes and not (source.classes and saved.classes == _numbers(outputs)):
+            classes = saved.classes
+        classes = classes or source.classes or _numbered(split, outputs)
         if not len(classes) == len(set(classes)) == max(outputs, 2):
             raise ValueError(
                 f"The model has {max(outputs, 2)} classes, so it needs that many different names, "
                 f"but received {list(classes)}."
             )
-        return cls(tuple(classes), divisor, stored_as)
+        encoding = cls(tuple(classes), divisor, stored_as)
+        encoding.labels(np.array(list(split.classes)))  # an unknown label is found before the work
+        return encoding
 
     @classmethod
     def from_metadata(cls, metadata: dict[str, Any]) -> "Encoding | None":
-        if _KEY not in metadata:
-            return None
-        saved = metadata[_KEY]
-        if saved["format"] != _FORMAT:
-            raise ValueError("The model was saved by a newer deel_style_lip. Upgrade to read it.")
-        return cls(tuple(saved["classes"]), saved["divisor"], saved["stored_as"])
+        saved = record.read_entry(metadata, _KEY, _FORMAT)
+        return saved and cls(tuple(saved["classes"]), saved["divisor"], saved["stored_as"])
 
     def to_metadata(self) -> dict[str, Any]:
         return {_KEY: {"format": _FORMAT, **dataclasses.asdict(self)}}
 
-    def inputs(self, split: Split, shape: Shape | None = None) -> np.ndarray:
-        """Scaled float32 inputs, with the channels of a model of this input `shape`."""
-        x = _shaped(split.x, shape) if shape else split.x
-        return np.divide(x, self.divisor, dtype=np.float32, casting="unsafe")
-
-    def labels(self, split: Split) -> np.ndarray:
-        names, inverse = np.unique(split.names, return_inverse=True)
-        # macOS spells an accent in a folder's name apart from its letter.
-        numbers = {unicodedata.normalize("NFC", name): i for i, name in enumerate(self.classes)}
-        numbers |= {name: i for i, name in enumerate(self.classes)}
-        found = [n if n in numbers else unicodedata.normalize("NFC", n) for n in names.tolist()]
-        if unknown := [name for name in found if name not in numbers]:
+    def labels(self, stored: np.ndarray) -> np.ndarray:
+        """The class number of each stored label."""
+        values, inverse = np.unique(stored, return_inverse=True)
+        names = map(str, values.tolist())
+        found = [n if n in self._numbers else unicodedata.normalize("NFC", n) for n in names]
+        if unknown := [name for name in found if name not in self._numbers]:
             raise ValueError(
                 f"The model does not know the labels {unknown[:5]}. {self.class_order}"
             )
-        return np.array([numbers[name] for name in found])[inverse]
+        return np.array([self._numbers[name] for name in found], np.int32)[inverse]
+
+    @functools.cached_property
+    def _numbers(self) -> dict[str, int]:
+        # macOS spells an accent in a folder's name apart from its letter.
+        numbers = {unicodedata.normalize("NFC", name): i for i, name in enumerate(self.classes)}
+        return numbers | {name: i for i, name in enumerate(self.classes)}
 
     @property
     def class_order(self) -> str:
@@ -119,79 +124,96 @@ def class_names(classes: Sequence[Any] | None, count: int) -> list[str]:
     return names
 
 
-def _shaped(x: np.ndarray, shape: Shape) -> np.ndarray:
-    """Flattens the samples, or changes how grey images hold their one channel, to suit a model."""
-    found, wanted = x.shape[1:], tuple(shape[1:])
-    if len(wanted) == 1 and x.ndim > 2 and x[0].size == wanted[0]:
-        return x.reshape(len(x), -1)
-    if len(found) < 2 or found == wanted:
-        return x
-    sizes = found[:2]
-    if found[2:] == (3,) and wanted in (sizes, (*sizes, 1)):
-        if (coloured := (x != x[..., :1]).any(axis=(1, 2, 3))).any():
-            raise ValueError(
-                f"The model takes grey images, but {coloured.sum()} of these {len(x)} are in "
-                "colour. Convert them as its training data was."
-            )
-        return x[..., 0].reshape(-1, *wanted)
-    if found[2:] in ((), (1,)) and wanted == (*sizes, 3):
-        return x.reshape(-1, *sizes, 1).repeat(3, axis=-1)
-    if [n for n in found if n != 1] == [n for n in wanted if n != 1]:
-        return x.reshape(-1, *wanted)
-    return x
-
-
-def _stored_as(data: Dataset, split: Split) -> str:
+def _stored_as(source: Source, split: Split) -> str:
     """`pixels up to <white>`, `maybe pixels`, `unit range` or `numbers`."""
-    x = split.x
-    low, high = x.min(), x.max()
-    if data.full_scale or (x.dtype == np.uint8 and x.ndim > 2 and high > 1):
-        return f"pixels up to {data.full_scale or 255:g}"
+    if source.full_scale:
+        return f"pixels up to {source.full_scale:g}"
+    low, high, is_map = split.profile.low, split.profile.high, len(split.shape) > 2
+    if split.dtype == np.uint8 and is_map and high > 1:
+        return "pixels up to 255"
     if low < 0 or high > 255:
         return "numbers"
     if high <= 1:
         return "unit range"
-    whole = x.dtype.kind != "f" or bool((x[:1000] == np.round(x[:1000])).all())
-    if x.ndim > 2:
+    whole = bool((split.profile.drawn % 1 == 0).all())
+    if is_map:
         return "maybe pixels" if whole or high > 127 else "numbers"
-    flattened = x.dtype == np.uint8 or (whole and high == 255 and x.shape[1] >= 64)
+    flattened = split.dtype == np.uint8 or (whole and high == 255 and split.shape[-1] >= 64)
     return "maybe pixels" if flattened else "numbers"
 
 
-def _known_divisor(saved: Encoding | None, stored_as: str, split: Split) -> float:
-    if saved is None:
-        if "pixels" not in stored_as:
+def _known_divisor(
+    saved: Encoding | None, trained_on: TrainingData | None, source: Source, split: Split
+) -> float:
+    stored_as = _stored_as(source, split)
+    if saved and stored_as == saved.stored_as and stored_as.startswith("pixels"):
+        return saved.divisor
+    if not (saved or trained_on):
+        if "pixels" not in stored_as and not _may_be_other_pixels(split):
             return 1.0
         raise ValueError(
-            f"{_describe(split)}, and the model does not record the range that it takes. "
+            f"{_describe(source, split)}, and the model does not record the range that it takes. "
             + _UNKNOWN_SCALE
         )
+    if saved is None:
+        divisor = None if source.full_scale else 1.0
+    else:
+        divisor, trained_on = (
+            _implied_divisor(saved, stored_as),
+            trained_on or _implied_range(saved),
+        )
+    if divisor and (trained_on is None or trained_on.is_like(split.profile.divided(divisor))):
+        return divisor
+    took = f" It took inputs from {trained_on.low:g} to {trained_on.high:g}." if trained_on else ""
+    raise ValueError(
+        f"{_describe(source, split)}, unlike the data that the model was trained on.{took} "
+        f"{saved.units + ' ' if saved else ''}{_UNKNOWN_SCALE}"
+    )
+
+
+def _implied_divisor(saved: Encoding, stored_as: str) -> float | None:
     if stored_as == saved.stored_as:
         return saved.divisor
-    if saved.divisor == 1 and not any("pixels" in kind for kind in (stored_as, saved.stored_as)):
-        return 1.0
     if saved.stored_as == f"pixels up to {saved.divisor:g}" and stored_as == "unit range":
         return 1.0
-    raise ValueError(
-        f"{_describe(split)}, unlike the data that the model was trained on. {saved.units} "
-        + _UNKNOWN_SCALE
+    no_pixels = "pixels" not in stored_as + saved.stored_as
+    return 1.0 if saved.divisor == 1 and no_pixels else None
+
+
+def _implied_range(saved: Encoding) -> TrainingData | None:
+    """For a model of release 0.4, which records only how its data was stored."""
+    if saved.stored_as == "numbers":
+        return None
+    white = {"unit range": "1", "maybe pixels": "255"}.get(saved.stored_as, saved.stored_as)
+    return TrainingData(0, float(white.split()[-1]) / saved.divisor)
+
+
+def _may_be_other_pixels(split: Split) -> bool:
+    """Images of 16 bits, or of 8 after a filter or noise."""
+    low, high = split.profile.low, split.profile.high
+    return (
+        len(split.shape) > 2 and high > 127 and (split.dtype.kind == "u" or -128 < low < high < 512)
     )
+
+
+def _numbers(outputs: int) -> tuple[str, ...]:
+    return tuple(map(str, range(outputs)))
 
 
 def _numbered(split: Split, outputs: int) -> tuple[str, ...]:
     """The classes of a model that does not record them: the labels must then be its numbers."""
-    if not all(name.removeprefix("-").isdecimal() for name in np.unique(split.names)):
+    if not all(name.removeprefix("-").isdecimal() for name in split.classes):
         raise ValueError(
             "The labels are names, and the model does not record which output is which. "
             "List them in order with --classes."
         )
-    if outputs == 1:
-        return ("-1" if "-1" in split.names else "0", "1")
-    return tuple(map(str, range(outputs)))
+    return ("-1" if "-1" in split.classes else "0", "1") if outputs == 1 else _numbers(outputs)
 
 
-def _describe(split: Split) -> str:
-    return f"The data is {split.x.dtype} from {split.x.min():g} to {split.x.max():g}"
+def _describe(source: Source, split: Split) -> str:
+    if source.full_scale:
+        return f"The data is pixels from 0 to {source.full_scale:g}"
+    return f"The data is {split.dtype} from {split.profile.low:g} to {split.profile.high:g}"
 
 
 def _natural(name: str) -> tuple[int, int, str]:

@@ -6,6 +6,8 @@ from keras import ops
 from deel_style_lip import backend
 from deel_style_lip.backend import Tensor
 
+_MOST_WITHOUT_DOUBT = 20  # classes
+
 
 def decode(
     labels: Tensor, outputs: int, *, exclusive: bool, soft: bool = False
@@ -68,8 +70,61 @@ def decode(
 
 def class_numbers(labels: np.ndarray, outputs: int) -> np.ndarray:
     """The class of each sample, counted from 0. With one output, 1 is the positive class."""
+    labels = np.asarray(labels)
+    if outputs > 1 and labels.ndim in (1, 2) and labels.size == len(labels):
+        numbers = labels.ravel()
+        if numbers.dtype.kind in "biuf":  # a mask of them all could fill the memory
+            if (known := np.isin(numbers, np.arange(outputs))).all():
+                return numbers.astype(np.int32)
+            some = [np.unique(numbers[part])[:6] for part in (known, ~known)]
+            labels = np.concatenate(some)  # which `decode` refuses, and lists
     mask = ops.convert_to_numpy(decode(labels, outputs, exclusive=True)[0])
     return (mask[:, 0] if outputs == 1 else mask.argmax(axis=1)).astype(np.int32)
+
+
+def as_classes(stored: np.ndarray, where: str) -> np.ndarray:
+    """Labels from a file as one integer or one text for each sample."""
+    if stored.dtype.kind not in "biufSU":
+        raise ValueError(
+            f"{where}: labels must be whole numbers or text, but have dtype {stored.dtype}. "
+            "Save only the field or column that holds the class."
+        )
+    if stored.ndim == 2 and stored.shape[1] > 1:
+        stored = class_numbers(stored, stored.shape[1])
+    if stored.size != len(stored):
+        raise ValueError(f"{where}: each sample needs one label, but has {stored.shape[1:]}.")
+    stored = stored.ravel()
+    if stored.dtype.kind in "SU":
+        try:
+            return np.char.strip(np.char.decode(stored) if stored.dtype.kind == "S" else stored)
+        except UnicodeDecodeError as error:
+            raise ValueError(
+                f"{where}: the label {error.object!r} is not UTF-8. Save the labels as text, with "
+                "`np.char.decode(y, encoding)`."
+            ) from error
+    if (
+        stored.dtype.kind == "f"
+        and not (whole := np.isfinite(stored) & (stored == stored.round())).all()
+    ):
+        raise ValueError(
+            f"{where}: labels must be classes, but one is {stored[whole.argmin()]}. A continuous "
+            "target needs regression, which is not supported: put its values into classes."
+        )
+    return stored.astype(np.int64)
+
+
+def check_not_a_quantity(values: np.ndarray, counts: np.ndarray, how_to_insist: str) -> None:
+    """Raises if these whole-number labels, with these counts, look like a regression's target."""
+    if len(values) <= _MOST_WITHOUT_DOUBT:
+        return
+    low, high = float(values.min()), float(values.max())
+    numbered = abs(low) <= 1 + high / 100 and 2 * len(values) > high - low
+    if not numbered and (counts.min() == 1 or counts.mean() < 10):
+        raise ValueError(
+            f"The labels take {len(values)} values from {low:g} to {high:g} on {counts.sum()} "
+            "samples, which looks like a continuous target for regression. Only classes are "
+            f"supported: put the values into a few classes or, if each is one, {how_to_insist}."
+        )
 
 
 def as_logits(predictions: Tensor) -> Tensor:

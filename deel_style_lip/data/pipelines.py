@@ -1,16 +1,21 @@
 """`tf.data` pipelines for `fit`. TensorFlow is imported late, since the backend may be JAX."""
 
+import functools
 import zlib
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import numpy as np
 
+from deel_style_lip.data.rows import Rows, chunks
 from deel_style_lip.user_io import arguments
 
 
 def are_arrays(x: Any) -> bool:
-    return all(hasattr(leaf, "__array__") for leaf in keras.tree.flatten(x))
+    return all(
+        hasattr(leaf, "__array__") or isinstance(leaf, Rows) for leaf in keras.tree.flatten(x)
+    )
 
 
 def with_binary_labels(data: Any) -> Any:
@@ -30,6 +35,8 @@ def with_binary_labels(data: Any) -> Any:
 class Shuffled:
     """Batches of arrays, in an order that any process can work out from the seed and the epoch.
 
+    `Rows` are read a batch at a time, and other arrays are copied whole.
+
     Attributes:
         size: the samples in a batch.
         steps: the batches in an epoch.
@@ -48,15 +55,23 @@ class Shuffled:
 
     def fingerprint(self) -> list[int]:
         """Numbers that differ, all but surely, if the batches do."""
-        checksums = map(zlib.crc32, keras.tree.flatten(self._data))
+        checksums = map(_checksum, keras.tree.flatten(self._data))
         return [self._seed, self.size, self.steps, *checksums]
 
     def dataset(self, first_epoch: int, epochs: int) -> Any:
         """All the batches of these epochs, as one `tf.data.Dataset`."""
         import tensorflow as tf
 
-        with tf.device("CPU:0"):
-            tensors = keras.tree.map_structure(tf.constant, self._data)
+        def reader(array: Any) -> Callable[[Any], Any]:
+            if isinstance(array, Rows):
+                return lambda indices: tf.ensure_shape(
+                    tf.numpy_function(array.__getitem__, [indices], tf.float32, stateful=False),
+                    (None, *array.shape[1:]),
+                )
+            with tf.device("CPU:0"):
+                return functools.partial(tf.gather, tf.constant(array))
+
+        readers = keras.tree.map_structure(reader, self._data)
 
         def one_epoch(epoch: Any) -> Any:
             key = tf.stack([tf.constant(self._seed, tf.int64), epoch])
@@ -65,7 +80,7 @@ class Shuffled:
             return starts.map(lambda start: order[start : start + self.size])
 
         def batch(indices: Any) -> Any:
-            return keras.tree.map_structure(lambda tensor: tf.gather(tensor, indices), tensors)
+            return keras.tree.map_structure(lambda read: read(indices), readers)
 
         options = tf.data.Options()
         options.experimental_distribute.auto_shard_policy = (
@@ -75,7 +90,13 @@ class Shuffled:
         return indices.map(batch).prefetch(2).with_options(options)
 
 
-def _floatx(array: Any) -> np.ndarray:
+def _checksum(array: Any) -> int:
+    return functools.reduce(lambda crc, part: zlib.crc32(part.tobytes(), crc), chunks(array), 0)
+
+
+def _floatx(array: Any) -> Any:
     """As Keras's `fit` does to arrays."""
+    if isinstance(array, Rows):
+        return array
     array = np.asarray(array)
     return np.ascontiguousarray(array, keras.config.floatx() if array.dtype.kind == "f" else None)

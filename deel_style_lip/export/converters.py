@@ -20,6 +20,7 @@ from deel_style_lip import backend
 from deel_style_lip.backend import internals
 from deel_style_lip.export import saved_model
 from deel_style_lip.export.served import METADATA_KEY, ServedFunction
+from deel_style_lip.linalg import scores
 from deel_style_lip.user_io import files
 
 if backend.TENSORFLOW:
@@ -164,8 +165,13 @@ def _disagreement(
     if found["radius"][-1] != 0:
         return f"it gives an input with NaN the radius {found['radius'][-1]}"
     logit, radius = (np.abs(expected[key][:-1]).max() for key in ("logits", "radius"))
-    for key, size in [("logits", logit), ("radius", radius + logit / (bound or 1))]:
-        if not np.allclose(found[key][:-1], expected[key][:-1], rtol=0, atol=_TOLERANCE * size):
+    # Without a table, each runtime bounds the distance of two nearly equal classes a little apart.
+    slack = 0.2 if expected["logits"].shape[1] > scores.MOST_IN_A_TABLE else 0
+    for key, size, share in [
+        ("logits", logit, 0),
+        ("radius", radius + logit / (bound or 1), slack),
+    ]:
+        if not np.allclose(found[key][:-1], expected[key][:-1], share, _TOLERANCE * size):
             return f"its `{key}` is off by {np.abs(found[key] - expected[key])[:-1].max():.2g}"
     if (found["prediction"] != expected["prediction"])[found["radius"] > 0].any():
         return "it predicts other classes"

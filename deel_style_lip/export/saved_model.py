@@ -33,7 +33,8 @@ def export_saved_model(
         model: any classifier that `certify` accepts, also under a 16-bit policy. The file computes
             in float32.
         path: the folder to write, such as `served/1`. It appears whole or not at all.
-        overwrite: whether to replace a SavedModel that is already there.
+        overwrite: whether to replace a SavedModel that is already there. Other files in its
+            folder stay.
         samples: a few inputs on which the export must agree with the model; by default random ones.
         task: as for `certify`.
         classes: their names, for `assets.extra/deel_style_lip.json`. By default they are those that
@@ -45,6 +46,7 @@ def export_saved_model(
         write(function, str(draft))
         (draft / "assets.extra").mkdir()
         (draft / "assets.extra" / f"{METADATA_KEY}.json").write_text(function.metadata)
+        check_destination(path, overwrite=overwrite)  # another export may have come first
 
 
 def write(function: ServedFunction, folder: str) -> None:
@@ -71,6 +73,7 @@ def os_errors() -> Iterator[None]:
 def check_destination(path: str | os.PathLike[str], *, overwrite: bool) -> None:
     """Raises `FileExistsError` if exporting to `path` would lose something unasked."""
     folder = Path(path)
+    files.check_writable(folder)
     if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
         return
     if not (folder / "saved_model.pb").is_file():

@@ -13,6 +13,7 @@ from deel_style_lip import backend
 from deel_style_lip.backend import Tensor, tracing
 from deel_style_lip.certificates import rounding
 from deel_style_lip.certificates.radii import RadiusFunction
+from deel_style_lip.data import record
 from deel_style_lip.data.encoding import Encoding, class_names
 from deel_style_lip.program.primitives.affine import Linear
 from deel_style_lip.program.primitives.groups import NormPool
@@ -86,7 +87,8 @@ class ServedFunction:
             _PROBE_SIZE * np.fmax(offset, 1) / np.float64(self.radii.proof.constants.bounds[first])
         )
         noise = np.random.default_rng(0).normal(size=zeros.shape)
-        return (noise * np.clip(size, 1e-9, 1e12)).astype(zeros.dtype)
+        unit = self.radii.proof.allowance.scales[program.inputs[0]]
+        return (noise * np.clip(size / unit, 1e-9, 1e12) * unit).astype(zeros.dtype)
 
     def _run(self, inputs: Tensor) -> dict[Value, Tensor]:
         def visit(step: Step, values: list[Tensor]) -> list[Tensor]:
@@ -127,6 +129,8 @@ class ServedFunction:
                 error.of_input * sum(map(size, values)) + error.of_output * size(y) + error.absolute
             )
             noise *= rounding.unit("float32") * max(math.sqrt(terms) / 2, 2)
+            if error.axes and error.of_input:  # the errors of nearly equal terms do not cancel
+                noise *= math.sqrt(np.size(values[0]) / y.size)
             tolerance = _TOLERANCE * (np.abs(y - np.asarray(exact[output])).max() + noise) + 1e-30
             if tolerance < 1e30:
                 found[output] = float(tolerance)
@@ -141,14 +145,13 @@ class ServedFunction:
         excerpts = []
         for value in self._tolerances:
             rank = len(value.shape) - 1
-            corner = tensors[value][0, *[slice(math.ceil(32 ** (1 / rank)))] * rank]
+            corner = tensors[value][0, *[slice(math.ceil(32 ** (1 / max(rank, 1))))] * rank]
             excerpts.append(ops.cast(ops.reshape(corner, (-1,)), self.radii.dtype))
         return excerpts
 
 
 def _metadata(model: keras.Layer, classes: Sequence[Any] | None, count: int) -> str:
-    recorded = getattr(model, "metadata", None)
-    saved = Encoding.from_metadata(recorded) if isinstance(recorded, dict) else None
+    saved = Encoding.from_metadata(record.metadata_of(model))
     if classes is None and saved:
         classes = saved.classes
     return json.dumps(

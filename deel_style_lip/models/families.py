@@ -8,25 +8,16 @@ import keras
 import numpy as np
 
 from deel_style_lip import layers
+from deel_style_lip.data import layouts, statistics
+from deel_style_lip.data.rows import Rows
 from deel_style_lip.training.containers import Sequential
 from deel_style_lip.user_io import arguments
 
-_SPREAD = 7.0  # that of the data inside a model, which is about that of MNIST in [0, 1]
+SPREAD = 7.0  # that of the data inside a model, which is about that of MNIST in [0, 1]
 _MOST_FEATURES = 4096  # a dense layer takes no more: larger maps are pooled
 _NARROWEST_IMAGE = 8  # a thinner array of two axes is a signal with channels
 _LONGEST_IMAGE = 4  # and so is one whose sides differ by more than this factor
 _WIDEST_MAP = 256  # channels
-
-
-def spread(x: np.ndarray) -> float:
-    """The root-mean-square distance of the samples from their mean."""
-    sample = x[:: max(1, len(x) // 2000)].astype(np.float64)
-    distance = math.sqrt(sample.var(axis=0).sum()) or math.sqrt(x.var(axis=0, dtype=float).sum())
-    if distance == 0:
-        raise ValueError(
-            "All the training samples are equal, so no class can be told from another."
-        )
-    return distance
 
 
 def as_map(shape: Sequence[int]) -> tuple[tuple[int, ...], list[keras.Layer]]:
@@ -36,7 +27,7 @@ def as_map(shape: Sequence[int]) -> tuple[tuple[int, ...], list[keras.Layer]]:
     [(30, 1), (500, 16), (28, 28, 1), (32, 32, 3)]
     """
     shape = tuple(shape)
-    if len(shape) > 1 and shape[0] <= 4 < shape[-1]:
+    if layouts.has_channels_first(shape):
         return (*shape[1:], shape[0]), [keras.layers.Permute((*range(2, len(shape) + 1), 1))]
     image = len(shape) == 2 and min(shape) >= max(_NARROWEST_IMAGE, max(shape) / _LONGEST_IMAGE)
     if len(shape) == 1 or image:
@@ -50,7 +41,7 @@ def mlp(
     *,
     width: int = 256,
     depth: int = 3,
-    data: np.ndarray | None = None,
+    data: np.ndarray | Rows | None = None,
     metadata: dict[str, Any] | None = None,
 ) -> Sequential:
     """Orthogonal dense layers with `GroupSort2`, and a `FrobeniusDense` head.
@@ -82,7 +73,7 @@ def convnet(
     stages: int | None = None,
     width: int = 256,
     depth: int = 2,
-    data: np.ndarray | None = None,
+    data: np.ndarray | Rows | None = None,
     metadata: dict[str, Any] | None = None,
 ) -> Sequential:
     """Orthogonal convolutions at stride 2, then the layers of `mlp`. It takes 1 to 3 spatial axes.
@@ -116,18 +107,32 @@ def convnet(
 
 
 def _started(
-    shape: Sequence[int], data: np.ndarray | None, metadata: dict[str, Any] | None, name: str
+    shape: Sequence[int], data: np.ndarray | Rows | None, metadata: dict[str, Any] | None, name: str
 ) -> Sequential:
     shape = arguments.per_axis("input_shape", shape, np.size(shape))
     if data is None:
         return Sequential([keras.Input(shape), keras.layers.Identity()], name, metadata=metadata)
-    data = np.asarray(data)
+    data = data if isinstance(data, Rows) else np.asarray(data)
     if data.shape[1:] != shape:
         raise ValueError(f"`data` must hold samples of shape {shape}, but has shape {data.shape}.")
-    scale, mean = spread(data) / _SPREAD, data.mean(axis=0, dtype=np.float64)
-    axes = tuple(range(1, data.ndim))
-    centring = keras.layers.Normalization(axes, mean, np.full_like(mean, scale**2))
-    return Sequential([keras.Input(shape), centring], name, scale, metadata=metadata)
+    scale = statistics.spread(data) / SPREAD
+    # `Normalization` holds the square of its scale in float32, and takes no scale below 1e-7.
+    unit = 1.0 if 1e-6 < scale < 1e12 else nearest_power_of_two(scale)
+    mean = statistics.mean(data) / unit
+    variance = np.full_like(mean, (scale / unit) ** 2)
+    centring = keras.layers.Normalization(tuple(range(1, len(shape) + 1)), mean, variance)
+    stack = [keras.Input(shape), *[keras.layers.Rescaling(1 / unit)] * (unit != 1), centring]
+    return Sequential(stack, name, scale, metadata=metadata)
+
+
+def nearest_power_of_two(scale: float) -> float:
+    """A unit for data of this scale. Dividing by it rounds nothing."""
+    if not 1e-33 < scale < 1e33:
+        raise ValueError(
+            f"The data varies by about {scale:.0e}, which is too near the limits of float32. "
+            "Multiply it by a constant."
+        )
+    return 2.0 ** round(math.log2(scale))
 
 
 def _pooling(shape: Sequence[int]) -> list[keras.Layer]:

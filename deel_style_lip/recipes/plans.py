@@ -6,12 +6,15 @@ import math
 import numpy as np
 
 from deel_style_lip import models
+from deel_style_lip.data import statistics
+from deel_style_lip.data.rows import Rows
 from deel_style_lip.models import families
 from deel_style_lip.user_io import arguments
 
 RECIPES = ("quick", "best", "paper")
 
-_BATCH_SIZE = 256
+_BATCH_SIZE, _SMALLEST_BATCH = 256, 4
+_VALUES_PER_BATCH = 2**23  # large samples come in smaller batches, to bound the memory
 _SMALL_RADIUS = 0.1  # as a share of the data's spread
 _SMALLEST_SHIFTED = 16  # pixels on each side of an image
 _SHORTEST_SIGNAL = 64
@@ -42,12 +45,12 @@ class Plan:
     filters: int = 16
 
 
-def default_epsilon(x: np.ndarray) -> float:
+def default_epsilon(x: np.ndarray | Rows) -> float:
     """A tenth of the data's spread, to one digit."""
-    return float(f"{families.spread(x) / 10:.1g}")
+    return float(f"{statistics.spread(x) / 10:.1g}")
 
 
-def plan(x: np.ndarray, epsilon: float, recipe: str = "quick") -> Plan:
+def plan(x: np.ndarray | Rows, epsilon: float, recipe: str = "quick") -> Plan:
     """The plan of a recipe for these training inputs.
 
     >>> plan(np.eye(50), 0.1).network
@@ -57,19 +60,21 @@ def plan(x: np.ndarray, epsilon: float, recipe: str = "quick") -> Plan:
     epsilon = arguments.positive_number("epsilon", epsilon)
     if recipe == "paper":
         return _of_the_paper(x.shape[1:])
-    relative = epsilon / families.spread(x)
+    relative = epsilon / statistics.spread(x)
     # At a small radius most training points are soon certified, and it pays to ask for more.
     aim, temperature = (
         float(np.interp(relative, [0.04, 0.2], ends)) for ends in ([1.6, 1.0], [0.5, 0.15])
     )
     *sizes, channels = families.as_map(x.shape[1:])[0]
     image = len(sizes) == 2 and min(sizes) >= _SMALLEST_SHIFTED
-    signal = x.ndim > 2 and len(sizes) in (1, 3) and math.prod(sizes) >= _SHORTEST_SIGNAL
+    signal = len(x.shape) > 2 and len(sizes) in (1, 3) and math.prod(sizes) >= _SHORTEST_SIGNAL
+
+    batch_size = min(max(_VALUES_PER_BATCH // math.prod(x.shape[1:]), _SMALLEST_BATCH), _BATCH_SIZE)
 
     def epochs(steps: int, most: int) -> int:
-        return min(most, max(3, round(steps / math.ceil(len(x) / _BATCH_SIZE))))
+        return min(most, max(3, round(steps / math.ceil(len(x) / batch_size))))
 
-    quick = Plan("mlp", epochs(4500, 200), 0.01, aim=aim, temperature=temperature)
+    quick = Plan("mlp", epochs(4500, 200), 0.01, batch_size, aim=aim, temperature=temperature)
     if recipe == "quick":
         return quick
     if (image or signal) and relative < _SMALL_RADIUS:

@@ -4,21 +4,25 @@ import dataclasses
 import functools
 import math
 import os
+import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import keras
-import numpy as np
 
 from deel_style_lip import losses, models
+from deel_style_lip.certificates import rounding
 from deel_style_lip.certificates.certification import Certificate, certify
-from deel_style_lip.certificates.classifier import MOST_CLASSES
-from deel_style_lip.data import batches, labels, split
+from deel_style_lip.data import statistics
+from deel_style_lip.data.record import TrainingData
+from deel_style_lip.data.rows import Rows
 from deel_style_lip.models import families
 from deel_style_lip.recipes import plans
+from deel_style_lip.recipes.examples import Examples
 from deel_style_lip.recipes.plans import Plan
 from deel_style_lip.training.containers import Sequential
-from deel_style_lip.training.resuming import resumable_fit
+from deel_style_lip.training.resuming import BACKUP, resumable_fit
 from deel_style_lip.user_io import arguments
 
 _VALIDATION_SHARE, _MOST_HELD_OUT = 0.1, 2000
@@ -45,14 +49,15 @@ class Trained:
 
 def train(
     x: Any,
-    y: Any,
+    y: Any = None,
     epsilon: float | None = None,
     recipe: str | Plan = "quick",
     *,
     classes: int | None = None,
     epochs: int | None = None,
-    validation_data: tuple[Any, Any] | None = None,
+    validation_data: Any = None,
     backup_dir: str | os.PathLike[str] | None = None,
+    keep_backup: bool = False,
     progress: Progress | None = None,
     metadata: dict[str, Any] | None = None,
     seed: int = 0,
@@ -60,53 +65,74 @@ def train(
     """Trains a classifier for certified accuracy at the radius `epsilon`.
 
     Args:
-        x: an array of rows, signals or images, in the units that the model is to take.
-        y: class numbers from 0, one-hot rows, or binary labels.
+        x: an array of rows, signals or images, in the units that the model is to take. Or a
+            `tf.data.Dataset`, `keras.utils.PyDataset` or generator of `(x, y)` batches, which is
+            read once, into a temporary file if it is large.
+        y: the labels of an array: class numbers from 0, one-hot rows, or binary labels.
         epsilon: the L2 radius; by default a tenth of the data's spread.
         recipe: `"quick"`, `"best"`, `"paper"`, or a `Plan`.
-        classes: how many there are, if `y` may lack the last ones.
+        classes: how many there are, if `y` may lack the last ones or looks like a quantity.
         epochs: instead of the plan's.
-        validation_data: `(x, y)`. By default a tenth of each class is held out, up to about 2,000
-            samples in all.
+        validation_data: `(x, y)` or a dataset. By default a tenth of each class is held out, up to
+            about 2,000 samples in all.
         backup_dir: a folder in which to keep the state after each epoch. The same call then goes
             on from there, and ends on the weights of an unbroken run.
+        keep_backup: as for `resumable_fit`.
         progress: called about ten times, with the epochs done, their total, and the certificate on
             the validation data.
-        metadata: as for `Sequential`.
+        metadata: as for `Sequential`. The range and a digest of the inputs are added to it.
         seed: it is passed to `keras.utils.set_random_seed`.
     """
     seed = arguments.positive_integer("seed", seed, least=0)
-    x, y, classes = _checked(x, y, classes)
+    examples = Examples.of(x, y, classes, backup_dir)
+    examples.check_classes(stated=classes is not None)
+    record = TrainingData.of(examples.x)
     if validation_data is None:
-        held = split.held_out(y, min(_VALIDATION_SHARE, _MOST_HELD_OUT / len(y)), seed)
-        (x, y), validation_data = (x[~held], y[~held]), (x[held], y[held])
+        share = min(_VALIDATION_SHARE, _MOST_HELD_OUT / len(examples.x))
+        examples, validation = examples.hold_out(share, seed)
+    else:
+        given = (
+            validation_data
+            if isinstance(validation_data, tuple | list)
+            else (validation_data, None)
+        )
+        validation = Examples.of(given[0], given[1], examples.classes, backup_dir)
+    x = examples.x
     epsilon = plans.default_epsilon(x) if epsilon is None else epsilon
     epsilon = arguments.positive_number("epsilon", epsilon)
     plan = recipe if isinstance(recipe, Plan) else plans.plan(x, epsilon, recipe)
     if epochs is not None:
         plan = dataclasses.replace(plan, epochs=arguments.positive_integer("epochs", epochs))
+    _warn_of_an_offset(record, x.shape[1:], epsilon)
 
     keras.utils.set_random_seed(seed)
-    model, trainer = _built(plan, x, classes, epsilon, metadata)
-    certify(
-        model, *(part[:1] for part in validation_data), float32=True
-    )  # any error comes before the work
+    metadata = {**record.to_metadata(), **(metadata or {})}
+    model, trainer = _built(plan, x, examples.classes, epsilon, metadata)
+
+    def validated(count: int | None = None) -> Certificate:
+        return certify(model, validation.x.subset(slice(count)), validation.y[:count], float32=True)
 
     def report(done: int) -> None:
         every = math.ceil(plan.epochs / _PROGRESS_CALLS)
         if progress and (done in (1, plan.epochs) or done % every == 0):
-            progress(done, plan.epochs, certify(model, *validation_data, float32=True))
+            progress(done, plan.epochs, validated())
 
+    validated(1)  # any error comes before the work
     options: dict[str, Any] = {
         "batch_size": plan.batch_size,
-        "sample_weight": _weights(y),
+        "sample_weight": examples.balanced_weights(),
         "epochs": plan.epochs,
         "seed": seed,
         "settings": {**dataclasses.asdict(plan), "epsilon": epsilon},
         "callbacks": [_Epochs(report)],
     }
-    resumable_fit(trainer, x, y, backup_dir=backup_dir, verbose=0, **options)
-    return Trained(model, certify(model, *validation_data, float32=True), epsilon, plan)
+    resumable_fit(
+        trainer, x, examples.y, backup_dir=backup_dir, keep_backup=True, verbose=0, **options
+    )
+    trained = Trained(model, validated(), epsilon, plan)
+    if backup_dir is not None and not keep_backup:
+        Path(backup_dir, BACKUP).unlink(missing_ok=True)
+    return trained
 
 
 class _Epochs(keras.callbacks.Callback):
@@ -119,47 +145,25 @@ class _Epochs(keras.callbacks.Callback):
         self._report(epoch + 1)
 
 
-def _checked(x: Any, y: Any, classes: int | None) -> tuple[np.ndarray, np.ndarray, int]:
-    x, y = np.asarray(x), np.asarray(y)
-    if x.ndim < 2 or x.size == 0 or y.shape[:1] != x.shape[:1]:
-        raise ValueError(
-            "A recipe takes an array of samples and one label for each, but received the shapes "
-            f"{x.shape} and {y.shape}."
+def _warn_of_an_offset(record: TrainingData, shape: tuple[int, ...], epsilon: float) -> None:
+    """A certificate allows for the rounding of the input itself, at both ends of a radius."""
+    lost = 2 * rounding.unit("float32") * (record.magnitude or 0) * math.sqrt(math.prod(shape))
+    if lost > epsilon / 100:
+        warnings.warn(
+            f"The inputs reach {max(-record.low, record.high):g}, where float32 is so coarse that "
+            f"rounding takes {lost:.1g} or more off each radius, beside an epsilon of {epsilon:g}. "
+            "Subtract a constant from each feature that lies far from 0.",
+            stacklevel=3,
         )
-    if classes is None:
-        numbered = y.size == len(y) and y.dtype.kind in "iuf" and np.isfinite(y).all()
-        classes = max(2, int(y.max()) + 1) if numbered else max(2, y.size // len(y))
-    if arguments.positive_integer("classes", classes, least=2) > MOST_CLASSES:
-        raise ValueError(f"At most {MOST_CLASSES} classes can be certified, not {classes}.")
-    y = labels.class_numbers(y, 1 if classes == 2 and y.size == len(y) else classes)
-    if (y == y[0]).all():
-        raise ValueError(f"Training needs two classes or more, but all labels are {y[0]}.")
-    return batches.finite(x, "float32", 0), y, classes
-
-
-def _weights(y: np.ndarray) -> np.ndarray | None:
-    """A class weighs the root of its size: rare ones are heard, and common ones still lead."""
-    counts = np.bincount(y)[y]
-    if counts.max() < 2 * counts.min():
-        return None
-    return counts**-0.5 / np.mean(counts**-0.5)
 
 
 def _built(
-    plan: Plan, x: np.ndarray, classes: int, epsilon: float, metadata: dict[str, Any] | None
+    plan: Plan, x: Rows, classes: int, epsilon: float, metadata: dict[str, Any] | None
 ) -> tuple[Sequential, Sequential]:
     """The model, and a compiled one that trains its weights."""
     shape = x.shape[1:]
     if plan.network in models.ARCHITECTURES:
-        model = models.from_paper(
-            plan.network,
-            epsilon=epsilon,
-            input_shape=shape,
-            classes=classes,
-            learning_rate=plan.learning_rate,
-            metadata=metadata,
-        )
-        return model, model
+        return _of_the_paper(plan, x, classes, epsilon, metadata)
     builders = {
         "mlp": models.mlp,
         "convnet": functools.partial(models.convnet, filters=plan.filters),
@@ -180,6 +184,28 @@ def _built(
     loss = losses.RadiusLoss(plan.aim * radius, temperature=plan.temperature * radius)
     trainer.compile(keras.optimizers.Adam(rate), loss)
     return model, trainer
+
+
+def _of_the_paper(
+    plan: Plan, x: Rows, classes: int, epsilon: float, metadata: dict[str, Any] | None
+) -> tuple[Sequential, Sequential]:
+    """Its learning rates are for pixels in [0, 1], so data far from that scale is brought to it."""
+    scale, shape = statistics.spread(x) / families.SPREAD, x.shape[1:]
+    unit = 1.0 if 1 / 32 < scale < 32 else families.nearest_power_of_two(scale)
+    network = models.from_paper(
+        plan.network,
+        epsilon=epsilon / unit,
+        input_shape=shape,
+        classes=classes,
+        learning_rate=plan.learning_rate,
+        metadata=metadata,
+    )
+    if unit == 1:
+        return network, network
+    stack = [keras.layers.Rescaling(1 / unit), *network.layers]
+    trainer = Sequential([keras.Input(shape), *stack])
+    trainer.compile(network.optimizer, network.loss)
+    return Sequential([keras.Input(shape), *stack], network.name, unit, metadata=metadata), trainer
 
 
 def _shifts(shape: tuple[int, ...], share: float) -> list[keras.Layer]:

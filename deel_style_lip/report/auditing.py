@@ -20,7 +20,9 @@ from deel_style_lip.attacks.searches import Bounds
 from deel_style_lip.certificates import certification
 from deel_style_lip.certificates.certification import Certificate
 from deel_style_lip.certificates.radii import RadiusFunction
+from deel_style_lip.data import record
 from deel_style_lip.data.encoding import class_names
+from deel_style_lip.data.record import TrainingData
 from deel_style_lip.dro import objectives, risk
 from deel_style_lip.dro.label_costs import LabelCosts
 from deel_style_lip.report import pictures, requirements
@@ -45,7 +47,7 @@ def audit(
     bounds: Bounds = None,
     loss: Any = "crossentropy",
     kappa: float = math.inf,
-    confidence: float = 0.95,
+    confidence: float | None = 0.95,
     notes: Mapping[str, Any] | None = None,
     picture_shape: Sequence[int] | None = None,
     seed: int = 0,
@@ -68,7 +70,8 @@ def audit(
             fewer for a larger model.
         bounds: as for `attacks.attack`.
         loss, kappa: as for `dro.robust_risk`.
-        confidence: the level of the intervals.
+        confidence: the level of the intervals. `None` leaves them out, as is right for data that
+            the model was trained on. That is also done if a recipe's model recognises its data.
         notes: further facts to print, such as `{"Data": "the test set of March"}`.
         picture_shape: the shape in which to draw an input, if the model takes it flattened.
         seed: of the draw.
@@ -84,7 +87,7 @@ def audit(
     required = requirements.parsed(require)
     given = [*np.ravel(epsilons).tolist(), *(item.epsilon for item in required)]
     radii = sorted({arguments.positive_number("epsilons", value, zero=True) for value in given})
-    confidence = arguments.fraction("confidence", confidence)
+    confidence = None if confidence is None else arguments.fraction("confidence", confidence)
     if attacked is not None:
         attacked = arguments.positive_integer("attacked", attacked, least=0)
     objective = objectives.objective_of(loss)
@@ -107,6 +110,9 @@ def audit(
         batch_size=batch_size,
     )
     certificate = survey.certificate
+    trained_on = TrainingData.from_metadata(record.metadata_of(model))
+    if trained_on and trained_on.sha256 == str(survey.inputs_digest):
+        confidence, notes = None, {**(notes or {}), "Caution": record.TRAINED_ON_THESE}
     found = _Attacks(function, survey, bounds) if survey.drawn.count else None
     radii = radii or _round_radii(certificate)
     reach = max(_reach(certificate), 1.05 * radii[-1])
@@ -131,7 +137,7 @@ def audit(
         "requirements": [item.verdict(certificate) for item in required],
         "bound": dataclasses.asdict(certificate.bound),
         "accuracy": _shares(certificate.right.sum(), len(certificate.radii), confidence),
-        "median_radius": _median(certificate.radii),
+        "median_radius": certificate.median_radius,
         "table": _accuracies(certificate, found, np.array(radii), confidence),
         "curve": _accuracies(certificate, found, np.linspace(0, reach, _POINTS), confidence),
         "attacks": found and {**found.summary(), "bounds": bounds, "seed": seed},
@@ -213,7 +219,7 @@ class _Gallery:
 
 
 def _accuracies(
-    certificate: Certificate, found: _Attacks | None, radii: np.ndarray, confidence: float
+    certificate: Certificate, found: _Attacks | None, radii: np.ndarray, confidence: float | None
 ) -> dict[str, Any]:
     def surviving(sizes: np.ndarray, right: np.ndarray) -> dict[str, Any]:
         return _shares(certification.count_above(sizes[right], radii), len(right), confidence)
@@ -226,8 +232,10 @@ def _accuracies(
     return rows
 
 
-def _shares(hits: Any, count: int, confidence: float) -> dict[str, Any]:
+def _shares(hits: Any, count: int, confidence: float | None) -> dict[str, Any]:
     """With the Clopper-Pearson interval, which covers at least as often as it says."""
+    if confidence is None:
+        return dict.fromkeys(("value", "low", "high"), hits / count)
     tail = (1 - confidence) / 2
     low = np.where(hits > 0, special.betaincinv(hits, count - hits + 1, tail), 0.0)
     high = np.where(hits < count, special.betaincinv(hits + 1, count - hits, 1 - tail), 1.0)
@@ -263,7 +271,7 @@ def _round_radii(certificate: Certificate) -> list[float]:
 
 
 def _median(values: np.ndarray) -> float | None:
-    return float(np.quantile(values, 0.5, method="lower")) if len(values) else None
+    return certification.lower_median(values) if len(values) else None
 
 
 def _weights_digest(model: keras.Layer) -> str:

@@ -67,4 +67,9 @@ def destinations(path: str | os.PathLike[str], overwrite: bool) -> tuple[Path, P
     paths = page_path, page_path.with_suffix(".json")
     for file in paths:
         files.check_free(file, overwrite)
+    if paths[1].exists():  # the user did not name this one, so it must be a report's
+        try:
+            Report.load(paths[1]).passed  # noqa: B018
+        except (ValueError, KeyError, TypeError):
+            raise FileExistsError(f"{paths[1]} is not a report's. Choose another name.") from None
     return paths

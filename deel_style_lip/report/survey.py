@@ -10,6 +10,7 @@ import numpy as np
 from deel_style_lip.certificates import certification
 from deel_style_lip.certificates.radii import RadiusFunction
 from deel_style_lip.data.batches import Batch
+from deel_style_lip.data.record import Digest
 from deel_style_lip.dro import objectives, risk
 from deel_style_lip.dro.label_costs import LabelCosts
 from deel_style_lip.program import inference
@@ -48,6 +49,7 @@ class Survey:
         stubborn: the wrong predictions with the largest.
         extent: the lowest and the highest value in the inputs.
         digest: the SHA-256 of the inputs' digest followed by the labels'.
+        inputs_digest: that by which a model knows its training data.
     """
 
     def __init__(
@@ -65,7 +67,7 @@ class Survey:
     ) -> None:
         self.drawn = Shortlist(attacked or 0)
         self.weakest, self.stubborn = Shortlist(_PICTURES), Shortlist(_PICTURES // 2)
-        self.extent = (math.inf, -math.inf)
+        self.extent, self.inputs_digest = (math.inf, -math.inf), Digest()
         found: list[certification.Batch] = []
         hashes, generator = (hashlib.sha256(), hashlib.sha256()), np.random.default_rng(seed)
 
@@ -73,7 +75,7 @@ class Survey:
             done = 0
             batches = certification.certified_batches(function, x, y, batch_size)
             for given, logits, batch in batches:
-                inputs = given.inputs
+                inputs = self.inputs_digest.add(given.inputs)
                 if batch.labels is None:
                     raise ValueError("An audit needs labels: pass `y`, or (x, y) batches.")
                 if attacked is None and not found:

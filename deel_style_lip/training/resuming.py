@@ -13,7 +13,8 @@ from deel_style_lip.data import pipelines
 from deel_style_lip.losses.base import ours
 from deel_style_lip.user_io import arguments, files
 
-_FILE = "backup.npz"
+BACKUP = "backup.npz"
+_ADVICE = "Remove it to start afresh, or choose another folder."
 _OWNED = ("initial_epoch", "shuffle", "validation_split")
 
 
@@ -29,6 +30,7 @@ def resumable_fit(
     seed: int = 0,
     drop_remainder: bool = False,
     settings: Any = None,
+    keep_backup: bool = False,
     **kwargs: Any,
 ) -> keras.callbacks.History:
     """`model.fit`, which goes on from its last whole epoch when the program is run again.
@@ -51,6 +53,8 @@ def resumable_fit(
         seed: of the order.
         drop_remainder: whether to leave out a last, smaller batch, as JAX's `DataParallel` needs.
         settings: JSON data, such as hyper-parameters. A backup with others is refused.
+        keep_backup: whether to leave the backup of the last epoch, so that the same call restores
+            the trained model at once. Remove `backup.npz` when your own results are written.
         **kwargs: for `model.fit`, such as `callbacks` and `validation_data`.
     """
     epochs = arguments.positive_integer("epochs", epochs)
@@ -71,7 +75,7 @@ def resumable_fit(
     if backup_dir is not None:
         run = {"data": batches and batches.fingerprint()}
         run |= {} if settings is None else {"settings": json.loads(json.dumps(settings))}
-        backup = _Backup(model, Path(backup_dir, _FILE), run, epochs)
+        backup = _Backup(model, Path(backup_dir, BACKUP), run, epochs, keep_backup)
         callbacks, first = [*callbacks, backup], backup.restore()
     if batches is None:
         kwargs.update(x=x, y=y, sample_weight=sample_weight, batch_size=batch_size)
@@ -83,13 +87,30 @@ def resumable_fit(
     )
 
 
+def is_finished(backup_dir: str | os.PathLike[str]) -> bool:
+    """Whether this folder holds a backup that `keep_backup` left after the last epoch."""
+    path = Path(backup_dir, BACKUP)
+    return path.exists() and _read(path)[0].get("finished", False)
+
+
+def _read(path: Path) -> tuple[dict[str, Any], list[np.ndarray]]:
+    try:
+        with np.load(path) as saved:
+            header = json.loads(str(saved["header"]))
+            return header, [saved[f"arr_{index}"] for index in range(len(saved) - 1)]
+    except Exception as error:
+        raise ValueError(f"{path} is no backup that can be read. {_ADVICE}") from error
+
+
 class _Backup(keras.callbacks.Callback):
     """Keras's `BackupAndRestore` writes two files, from every worker, and omits random states."""
 
-    def __init__(self, model: keras.Model, path: Path, run: dict[str, Any], epochs: int) -> None:
+    def __init__(
+        self, model: keras.Model, path: Path, run: dict[str, Any], epochs: int, keep: bool
+    ) -> None:
         super().__init__()
         self.set_model(model)
-        self.path, self.epochs = path, epochs
+        self.path, self.epochs, self.keep = path, epochs, keep
         with replicas.scope_of(model):
             if not model.optimizer.built:
                 model.optimizer.build(model.trainable_variables)
@@ -99,7 +120,7 @@ class _Backup(keras.callbacks.Callback):
 
     def restore(self) -> int:
         """Loads the backup, if there is one, and returns the number of epochs that it has done."""
-        done, values = self._read() if self.path.exists() else (0, [])
+        done, values = self._checked() if self.path.exists() else (0, [])
         if not replicas.workers_agree(self.model, done):
             raise ValueError(f"The workers see different backups, so {self.path} is not shared.")
         for variable, value in zip(self.variables, values, strict=False):
@@ -108,27 +129,22 @@ class _Backup(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         # Reading `self.model` brings JAX's variables up to date.
-        if replicas.is_chief(self.model) and epoch + 1 < self.epochs:
-            header = json.dumps({"epochs": epoch + 1, **self.run})
+        finished = epoch + 1 == self.epochs
+        if replicas.is_chief(self.model) and (self.keep or not finished):
+            header = json.dumps({"epochs": epoch + 1, "finished": finished, **self.run})
             with files.staged(self.path) as draft:
                 np.savez(draft, *map(np.array, self.variables), header=header)
 
     def on_train_end(self, logs: dict[str, Any] | None = None) -> None:
-        if replicas.is_chief(self.model):
+        if replicas.is_chief(self.model) and not self.keep:
             self.path.unlink(missing_ok=True)
 
-    def _read(self) -> tuple[int, list[np.ndarray]]:
-        advice = "Remove it to start afresh, or choose another `backup_dir`."
-        try:
-            with np.load(self.path) as saved:
-                header = json.loads(str(saved["header"]))
-                values = [saved[f"arr_{index}"] for index in range(len(saved) - 1)]
-        except Exception as error:
-            raise ValueError(f"{self.path} is no backup that can be read. {advice}") from error
-        done = header.pop("epochs")
-        if header != self.run or done >= self.epochs:
+    def _checked(self) -> tuple[int, list[np.ndarray]]:
+        header, values = _read(self.path)
+        done, finished = header.pop("epochs"), header.pop("finished", False)
+        if header != self.run or (done >= self.epochs and (done, finished) != (self.epochs, True)):
             raise ValueError(
                 f"{self.path} is from another run: its model, optimizer, data, batch size, seed "
-                f"or settings differ, or it has done {self.epochs} epochs already. {advice}"
+                f"or settings differ, or it has done {self.epochs} epochs already. {_ADVICE}"
             )
         return done, values

@@ -7,6 +7,11 @@ from typing import Any
 
 import keras
 
+_HOLDS_CODE = (
+    "it holds Python code, as in a `Lambda` layer, which is not safe to run. Build the model with "
+    "stock layers or `keras.ops` in its place, and save it again."
+)
+
 
 def load_model(
     path: str | os.PathLike[str],
@@ -33,4 +38,5 @@ def load_model(
         cause: BaseException = error
         while earlier := cause.__cause__ or cause.__context__:
             cause = earlier
-        raise ValueError(f"{path}: Keras cannot load it: {str(cause)[:300]}") from error
+        reason = _HOLDS_CODE if "safe_mode" in str(cause) else str(cause)[:300]
+        raise ValueError(f"{path}: Keras cannot load it: {reason}") from error

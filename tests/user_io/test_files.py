@@ -50,8 +50,8 @@ def test_a_folder_replaces_a_folder(in_one_step, tmp_path, monkeypatch):
     for name in "ab":
         with files.staged(tmp_path / "1") as draft:
             draft.mkdir()
-            (draft / name).write_text(name)
-    assert contents(tmp_path) == {tmp_path / "1" / "b": b"b"}
+            (draft / "ours").write_text(name)
+    assert contents(tmp_path) == {tmp_path / "1" / "ours": b"b"}
 
 
 def test_keras_export_keeps_other_files_in_its_folder(tmp_path):
