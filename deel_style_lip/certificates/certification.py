@@ -4,16 +4,18 @@ import dataclasses
 import math
 import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from deel_style_lip.backend import internals
 from deel_style_lip.certificates.bounds import LipschitzBound
 from deel_style_lip.certificates.radii import RadiusFunction
+from deel_style_lip.certificates.snapshot import Snapshot
 from deel_style_lip.data import batches, labels
 from deel_style_lip.user_io import arguments, files
+from deel_style_lip.user_io.formatting import downward
 
 NORMS = {"l2": "L2", "l1": "L1", "linf": "L∞"}
 
@@ -44,6 +46,11 @@ class Certificate:
         """The share of predictions that are right."""
         return float(self.right.mean())
 
+    @property
+    def median_radius(self) -> float:
+        """A radius that half of the predictions reach."""
+        return lower_median(self.radii)
+
     def certified_accuracy(self, epsilon: float) -> float:
         """The share of predictions that are right and have a radius above `epsilon`."""
         epsilon = arguments.positive_number("epsilon", epsilon, zero=True, infinite=True)
@@ -60,6 +67,8 @@ class Certificate:
         """
         from matplotlib import figure, pyplot, ticker  # slow to import, and rarely needed
 
+        if path:
+            check_plot_name(path)
         if ax is None:
             ax = (figure.Figure if path else pyplot.figure)(layout="constrained").subplots()
         counted = self.radii if self.labels is None else self.radii[self.right]
@@ -75,14 +84,14 @@ class Certificate:
         ax.grid(alpha=0.3)
         if path:
             with files.staged(path) as draft:
-                ax.figure.savefig(draft, format=draft.suffix[1:] or None, dpi=150)
+                ax.figure.savefig(draft, dpi=150)
         return ax.figure
 
     def __repr__(self) -> str:
         accuracy = "" if self.labels is None else f", accuracy {self.accuracy:.2%}"
         return (
             f"<Certificate for {self.subject}: {len(self.radii)} predictions{accuracy}, "
-            f"median radius {np.median(self.radii):.4g}>"
+            f"median radius {downward(self.median_radius)}>"
         )
 
     @property
@@ -159,7 +168,7 @@ class Certifier:
     ) -> Certificate:
         """The certificate of these inputs. The keywords replace those of the constructor."""
         norm = arguments.one_of("norm", norm or self._norm, tuple(NORMS))
-        if self._has_changed():
+        if self._snapshot.is_stale():
             self._lower()
         size = self._batch_size if batch_size is None else batch_size
         found = [batch.in_norm(norm) for *_, batch in certified_batches(self._function, x, y, size)]
@@ -167,27 +176,19 @@ class Certifier:
 
     def _lower(self) -> None:
         self._function = RadiusFunction(self._model, *self._options)
-        self._weights = [np.array(weight) for weight in self._model.weights]
-        self._settings = _settings(self._model)
-
-    def _has_changed(self) -> bool:
-        settings = _settings(self._model)
-        return (
-            len(settings) != len(self._settings)
-            or any(now is not then for now, then in zip(settings, self._settings, strict=True))
-            or not all(map(np.array_equal, (w.numpy() for w in self._model.weights), self._weights))
-        )
+        self._snapshot = Snapshot(self._model, self._function.proof.program)
 
 
-def _settings(model: keras.Layer) -> list[Any]:
-    """Every layer, and the objects in its public attributes. Of a model, only two count."""
-    layers = internals.all_layers(model)
-    return layers + [
-        value
-        for layer in layers
-        for name, value in vars(layer).items()
-        if (name in ("k_coef_lip", "loss") if isinstance(layer, keras.Model) else name[0] != "_")
-    ]
+def check_plot_name(path: str | os.PathLike[str]) -> None:
+    from matplotlib.backend_bases import FigureCanvasBase
+
+    if Path(path).suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
+        raise ValueError(f"{path}: a plot's name must end in a format, such as .png, .svg or .pdf.")
+
+
+def lower_median(values: np.ndarray) -> float:
+    """Of two in the middle it is the lesser, since their mean may be no sample's."""
+    return float(np.quantile(values, 0.5, method="lower"))
 
 
 def count_above(radii: np.ndarray, epsilons: np.ndarray) -> np.ndarray:

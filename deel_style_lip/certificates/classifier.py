@@ -2,9 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 
 import numpy as np
+from keras import ops
 
+from deel_style_lip.backend import Tensor
+from deel_style_lip.certificates import rounding
 from deel_style_lip.certificates.bounds import Constants
 from deel_style_lip.core.operators import Dense
 from deel_style_lip.linalg import scores
@@ -15,7 +19,8 @@ from deel_style_lip.program.primitives.groups import Softmax
 from deel_style_lip.program.primitives.piecewise import IDENTITY
 from deel_style_lip.program.steps import Program, Step, Value
 
-MOST_CLASSES = 10_000  # the table of distances between classes grows with the square of this
+MOST_CLASSES = 10_000  # the time to find the widest pair of classes grows with the square of this
+_SMALLEST_DISTANCE = 1e-30
 _SIGMOIDS: dict[object, str] = {
     smooth.FUNCTIONS[name]: name
     for name in ("sigmoid", "log_sigmoid", "hard_sigmoid", "sparse_sigmoid")
@@ -47,13 +52,49 @@ class Head:
         assert self.matrix is not None
         return np.pad(self.matrix, [(0, 0), (int(self.matrix.shape[1] == 1), 0)])
 
-    def class_distances(self, outputs: int) -> np.ndarray:
-        """A bound on ‖w_t − w_j‖ for all pairs of classes, or one number for them all."""
+    def widest_distance(self, outputs: int) -> float:
+        """A bound on ‖w_t − w_j‖ over all pairs of classes."""
         if self.matrix is None:
-            return np.array(math.sqrt(min(outputs, 2)))
+            return math.sqrt(min(outputs, 2))
+        size = scores.MOST_IN_A_TABLE
+        starts = range(0, outputs, size)
+        return max(float(self._distances(slice(first, first + size)).max()) for first in starts)
+
+    def distances(self, outputs: int, factor: float, dtype: str) -> Callable[[Tensor], Tensor]:
+        """A function from classes t to bounds on `factor`·‖w_t − w_j‖, for each class j."""
+        if self.matrix is not None and outputs > scores.MOST_IN_A_TABLE:
+            return self._distances_by_product(factor, dtype)
+        exact = (
+            self.widest_distance(outputs) if self.matrix is None else self._distances(slice(None))
+        )
+        table = np.maximum(exact * factor, _SMALLEST_DISTANCE).astype(dtype)
+        return lambda classes: ops.take(table, classes, axis=0) if table.ndim else table
+
+    def _distances(self, chosen: slice) -> np.ndarray:
         vectors = self.class_vectors()
         slack = (len(vectors) + 4 * len(self.steps) + 4) * 2.0**-51
-        return np.sqrt(scores.squared_distances(vectors.T, vectors, np, slack))
+        return np.sqrt(scores.squared_distances(vectors.T[chosen], vectors, np, slack))
+
+    def _distances_by_product(self, factor: float, dtype: str) -> Callable[[Tensor], Tensor]:
+        """Computes the rows that a batch needs, in `dtype`, at the cost of the head itself."""
+        vectors = self.class_vectors()
+        centred = vectors - vectors.mean(axis=1, keepdims=True)  # so that less cancels
+        peak, u = np.abs(centred).max() or 1.0, rounding.unit(dtype)
+        columns = (centred / peak).astype(dtype)
+        # For the rounding of the columns, of their squares and of their products.
+        slack = math.expm1(3 * (len(vectors) + 8) * u)
+        # For squares that underflow, and for the rounding of the float64 matrix.
+        least = 2.0**-40 * math.sqrt(len(vectors)) * np.abs(vectors).max() * factor
+        scale, least = np.maximum([peak * factor * (1 + 8 * u), least], _SMALLEST_DISTANCE).astype(
+            dtype
+        )
+
+        def distances(classes: Tensor) -> Tensor:
+            held = ops.convert_to_tensor(columns)
+            chosen = ops.transpose(ops.take(held, classes, axis=1))
+            return ops.sqrt(scores.squared_distances(chosen, held, ops, slack)) * scale + least
+
+        return distances
 
 
 def ends(program: Program) -> tuple[Value, int]:

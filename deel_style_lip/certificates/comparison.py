@@ -61,7 +61,7 @@ def compare(
     samples = [ops.convert_to_tensor(_with_neighbours(x[:count])) for x in inputs]
     with backend.full_precision(), tracing.custom_ops(False):
         tensors = program.interpret(samples, _checking_shapes)
-        live = keras.tree.flatten(_as_predict_runs(model, samples))
+        live = keras.tree.flatten(_as_predict_runs(model, program, samples))
         pairs = zip(program.outputs, live, strict=True)
         if all(_agree(allowance, tensors, value, found) for value, found in pairs):
             return
@@ -71,7 +71,8 @@ def compare(
             )
     raise UnboundedError(
         f"Model {program.name!r} does not compute what its layers do one by one. Something passes "
-        "between them that is not understood, such as a mask or a `training` argument."
+        "between them that is not understood, such as a mask or a `training` argument; or "
+        "TensorFlow's graph optimizer changes their result."
     )
 
 
@@ -95,12 +96,15 @@ def _checking_shapes(step: Step, inputs: list[Tensor]) -> list[Tensor]:
     return results
 
 
-def _as_predict_runs(model: keras.Layer, inputs: list[Tensor]) -> Any:
+def _as_predict_runs(model: keras.Layer, program: Program, inputs: list[Tensor]) -> Any:
+    """TensorFlow rewrites the patterns in which branches meet, so those run as a graph."""
+
     def run(*tensors: Tensor) -> Any:
         return walk.at_inference(model, *tensors)
 
-    with_xla = backend.TENSORFLOW and isinstance(model, keras.Model) and model.jit_compile
-    return (backend.graph_function(run, xla=True) if with_xla else run)(*inputs)
+    with_xla = isinstance(model, keras.Model) and bool(model.jit_compile)
+    as_graph = backend.TENSORFLOW and (with_xla or any(len(s.inputs) > 1 for s in program.steps))
+    return (backend.graph_function(run, xla=with_xla) if as_graph else run)(*inputs)
 
 
 def _agree(

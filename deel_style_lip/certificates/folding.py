@@ -37,7 +37,8 @@ def chains(program: Program) -> dict[Step, Chain]:
     for step in program.steps:
         source, own = step.inputs[0], _linear_part(step)
         before = found.get(program.producers.get(source, step))
-        if before and len(program.readers[source]) == 1 and source not in program.outputs:
+        follows = len(program.readers[source]) == 1 and source not in program.outputs
+        if before and follows and (own or isinstance(step.primitive, Move)):
             whole = _composed(before.map, own or step.primitive, source)
             if whole is not None:
                 tighter = own is not None and not (_is_uniform(own) or _is_uniform(before.map))

@@ -44,6 +44,9 @@ class Proof:
             )
         if backend.tf32_possible():
             self.subject += " with TF32 off"
+        # Keras keeps the compiled step when a setting changes, as after `Normalization.adapt`.
+        if isinstance(model, keras.Model) and model.predict_function is not None:
+            model.make_predict_function(force=True)
         self.constants = Constants(self.program)
         self.allowance = Allowance(self.program, self.constants)
         self._compared = False
@@ -66,17 +69,14 @@ class Proof:
         self.compare_once(inputs)
         return inputs
 
-    def cover_predict(self) -> None:
-        """Makes the claims hold for the model's `predict` too."""
+    def check_predict(self) -> None:
+        """Refuses a model whose `predict` may not be its `call`."""
         model = self._model
         if replaced := _PREDICTING & {*classes.overridden(model), *classes.patched(model)}:
             raise lowering.UnboundedError(
                 f"Model {model.name!r} replaces `{replaced.pop()}`, so what it predicts is not "
                 "known. Certify `keras.Model(model.inputs, model.outputs)`, and predict with that."
             )
-        # Keras keeps the compiled step when a setting changes, as after `Normalization.adapt`.
-        if isinstance(model, keras.Model) and model.predict_function is not None:
-            model.make_predict_function(force=True)
 
 
 def lipschitz_bound(model: keras.Layer, *, samples: Any = None) -> LipschitzBound:

@@ -18,7 +18,6 @@ from deel_style_lip.program.inference import Runner
 from deel_style_lip.program.steps import Step, Value
 
 _SQUASHING_ROUNDINGS = 24  # a lead of this many roundings of 1 survives a softmax or a sigmoid
-_SMALLEST_SLOPE = 1e-30
 
 
 class RadiusFunction:
@@ -37,7 +36,7 @@ class RadiusFunction:
         source, self.outputs = classifier.ends(proof.program)
         self.program, self.squashing = classifier.logits_of(proof.program)
         tasks.check_classes(model, self.program, self.squashing, task)
-        proof.cover_predict()
+        proof.check_predict()
         self.input_shape, self.dtype, self.subject = source.shape, source.dtype, proof.subject
         self.bound = proof.constants.bound(self.program)
         self.runner = Runner(self, self.program)
@@ -46,17 +45,29 @@ class RadiusFunction:
         self._wide = max(self.dtype, self.program.outputs[0].dtype)  # float64, if either is
         # The body's error moves both logits of a pair together, and the head's may move them apart.
         head_error = np.zeros_like(proof.allowance.overflow)
+        # Inputs, features and logits each count in their own scale, which is 1 in most models.
+        self._input_scale, feature_scale, self._logit_scale = (
+            proof.allowance.scales[value]
+            for value in (source, head.features, *self.program.outputs)
+        )
         with np.errstate(all="ignore"):
             for step in head.steps:
                 head_error *= proof.constants.own[step].constant
                 head_error += proof.allowance.local.get(step, 0) * math.sqrt(min(self.outputs, 2))
             if any(math.isinf(proof.constants.magnified[step]) for step in head.steps):
                 head_error += math.inf
-            distances = np.maximum(head.class_distances(self.outputs), _SMALLEST_SLOPE)
-            self._distances = distances.astype(self._wide)
-            self._body_bound = np.array(proof.constants.bounds[head.features]).astype(self._wide)
-        self._forms = [proof.allowance.errors[head.features], head_error, proof.allowance.overflow]
-        self._tie = _SQUASHING_ROUNDINGS * rounding.unit("float32") * bool(self.squashing)
+            self._distances = head.distances(
+                self.outputs, feature_scale / self._logit_scale, self._wide
+            )
+            body_bound = proof.constants.bounds[head.features] * self._input_scale / feature_scale
+            self._body_bound = np.array(body_bound).astype(self._wide)
+            self._forms = [
+                proof.allowance.errors[head.features] / feature_scale,
+                head_error / self._logit_scale,
+                proof.allowance.overflow,
+            ]
+        tie = _SQUASHING_ROUNDINGS * rounding.unit("float32") * bool(self.squashing)
+        self._tie = tie / self._logit_scale
 
     def __call__(self, inputs: Tensor) -> dict[str, Tensor]:
         return self.decide(self.program.interpret([inputs], Step.apply))
@@ -68,20 +79,21 @@ class RadiusFunction:
         top = ops.max(scores, axis=-1, keepdims=True)
         # Of integers: on floats Keras reads the sign bit, with an op that LiteRT and ONNX lack.
         prediction = ops.argmax(ops.cast(scores >= top, "int32"), axis=-1)
-        distances = self._distances
-        if distances.ndim:
-            distances = ops.take(distances, prediction, axis=0)
+        distances, leads = self._distances(prediction), top - scores
+        if self._logit_scale != 1:
+            leads = ops.minimum(leads / self._logit_scale, np.finfo(self._wide).max)
         offsets, slopes = self.proof.allowance.evaluate(self._forms, tensors, self._wide)
         body_error, head_error, overflow = ops.split(offsets, 3, axis=1)
         # Twice: rounding can help the prediction here, and hurt it at the perturbed input.
-        spare = top - scores - (2 * (body_error * distances + head_error) + self._tie)
+        spare = leads - (2 * (body_error * distances + head_error) + self._tie)
         rates = (slopes[0] + self._body_bound) * distances + slopes[1]
         # In place of the class itself stands the distance at which something could overflow.
         own = ops.equal(ops.arange(scores.shape[1]), prediction[:, None])
         radii = ops.where(own, 1 - overflow, spare) / ops.where(own, slopes[2], rates)
         # Use `isnan`: tf2onnx turns other conditions into multiplications, which keep NaN.
         radius = ops.min(ops.maximum(ops.where(ops.isnan(radii), 0.0, radii), 0.0), axis=-1)
-        radius *= 1 - 16 * rounding.unit(self.dtype)  # for the rounding of these last lines
+        # Less a little, for the rounding of these last lines.
+        radius *= self._input_scale * (1 - 16 * rounding.unit(self.dtype))
         return {
             "logits": ops.cast(logits, self.dtype),
             "prediction": prediction,

@@ -17,6 +17,7 @@ from keras import ops
 from deel_style_lip.backend import Tensor
 from deel_style_lip.certificates.bounds import Constants
 from deel_style_lip.program import lowering
+from deel_style_lip.program.primitives.affine import Linear, Scale, Sum
 from deel_style_lip.program.primitives.base import NoBound, Rounding
 from deel_style_lip.program.primitives.piecewise import Move, copying
 from deel_style_lip.program.steps import Program, Step, Value
@@ -24,6 +25,7 @@ from deel_style_lip.program.steps import Program, Step, Value
 _NORM_FLOOR = 1e-9  # added to each measured norm, for the squares that underflow
 _SMALLEST_FACTOR = 1e-28  # its product with a norm is still a normal float32
 _ROUNDED_UP = 1 + 2.0**-10  # for the rounding of the allowance itself
+_USUAL_EXPONENT, _LARGEST_EXPONENT = 20, 110  # of a scale, in base 2
 _MOST_UNKNOWN = 1 / 8  # the largest n·u that is allowed where n depends on an unknown size
 
 
@@ -46,28 +48,36 @@ class Allowance:
         errors: for each value, how far any runtime's can be from the exact one.
         local: for each step that rounds, the error that it adds.
         overflow: nothing overflows, and so the errors hold, while this is below 1.
+        scales: see `expected_scales`.
     """
 
     def __init__(self, program: Program, constants: Constants) -> None:
         self._program, self._constants = program, constants
         self.roundings = {step: _rounding(step) for step in program.steps}
+        self.scales = expected_scales(program, constants)
         self._places: dict[_Quantity, int] = {}
         self._length = sum(len(step.inputs) + 2 * len(step.outputs) for step in program.steps)
-        self._length += len(program.inputs) + 1
+        self._length += 2 * len(program.inputs) + 1
+        self._summands: dict[Value, np.ndarray] = {}
         self.local: dict[Step, np.ndarray] = {}
         self.overflow = np.zeros(self._length)
         with np.errstate(all="ignore"):  # what is not finite gives radius 0
             self.errors = program.interpret(list(map(self._of_input, program.inputs)), self._visit)
 
     def _of_input(self, value: Value) -> np.ndarray:
-        """The caller's data may be rounded to the input's dtype, and by `predict` to `floatx`."""
+        """The caller's data may be rounded to the input's dtype, and by `predict` to `floatx`.
+
+        Subnormal numbers may be read as 0.
+        """
         dtype = max(value.dtype, keras.config.floatx(), key=unit)
         self.overflow += self._norm(value) / _largest(dtype)
-        return self._norm(value) * unit(dtype)
+        flushed = float(np.finfo(dtype).tiny) * self._root_of_entries(value, None)
+        return self._norm(value) * unit(dtype) + flushed
 
     def _visit(self, step: Step, errors: list[np.ndarray]) -> list[np.ndarray]:
         passed = self._constants.gains[step].of(errors)
         if (rounding := self.roundings[step]) is None:
+            self._reordered(step, np.zeros(self._length))
             return [passed] * len(step.outputs)
         dtype, count = step.outputs[0].dtype, _count(rounding, [x.shape for x in step.inputs])
         u = _unit_of(step, rounding)
@@ -88,10 +98,26 @@ class Allowance:
         feedback = 2 * gamma * rounding.of_output * len(step.outputs)
         local = (1 if counted else gamma) * measured + feedback * passed
         local += 2 * gamma * sum(w * error for w, error in zip(weights, errors, strict=True))
+        local += 2 * u * self._reordered(step, measured + 2 * passed)
         self.local[step] = local = local / (1 - feedback) if feedback < 1 else local + math.inf
         largest = min(rounding.largest, _largest("float32" if rounding.single else dtype))
         self.overflow += local / (u * largest)
         return [passed + self._constants.magnified[step] * local] * len(step.outputs)
+
+    def _reordered(self, step: Step, own: np.ndarray) -> np.ndarray:
+        """The size of the earlier terms of a run of additions, which a compiler may reorder.
+
+        Each later addition can then round at that size, though the terms cancel in the model.
+        """
+        primitive, none = getattr(step.primitive, "inner", step.primitive), np.zeros(self._length)
+        if isinstance(primitive, Linear):
+            self._summands[step.outputs[0]] = own
+        if not isinstance(primitive, Scale | Sum | Move):
+            return none
+        earlier = self._constants.own[step].of([self._summands.get(x, none) for x in step.inputs])
+        adds = isinstance(primitive, Sum) or getattr(primitive, "shift", None) is not None
+        self._summands.update(dict.fromkeys(step.outputs, earlier + own if adds else earlier))
+        return earlier if adds else none
 
     def _norm(self, value: Value, counted: Step | None = None) -> np.ndarray:
         step = self._program.producers.get(value)
@@ -115,6 +141,8 @@ class Allowance:
     ) -> tuple[Tensor, Tensor]:
         """Within a distance r of an input, each form is at most its offset plus r times its slope.
 
+        Here r counts in the scale of the program's inputs.
+
         Args:
             forms: for quantities that are not among the `tensors`, their factors are ignored.
             tensors: the values of one run.
@@ -128,7 +156,8 @@ class Allowance:
             q for q, i in self._places.items() if table[:, i].any() and q.value in {None, *tensors}
         ]
         table = table[:, [self._places[quantity] for quantity in used]] * _ROUNDED_UP
-        squares = {q.value: _squares(tensors[q.value], dtype) for q in used if q.value and q.norm}
+        scales = {q.value: self.scales[q.value] for q in used if q.value and q.norm}
+        squares = {value: _squares(tensors[value], scale, dtype) for value, scale in scales.items()}
         one = ops.ones_like(next(iter(squares.values())))
         columns = [squares[q.value] if q.value and q.norm else one for q in used]
         measured = ops.sqrt(ops.stack(columns, axis=1)) + _NORM_FLOOR
@@ -137,11 +166,13 @@ class Allowance:
         factors = [self._factor(quantity, tensors, dtype) for quantity in used]
         with np.errstate(all="ignore"):
             table *= [factor if isinstance(factor, float) else 1.0 for factor in factors]
+            rates = np.where(table > 0, table * growth, 0) * self.scales[self._program.inputs[0]]
+            table *= [scales[q.value] if q.value and q.norm else 1.0 for q in used]
             offsets, slopes = (
                 np.maximum(
                     np.nan_to_num(t, nan=math.inf, posinf=math.inf), _SMALLEST_FACTOR
                 ).astype(dtype)
-                for t in (table, np.where(table > 0, table * growth, 0))
+                for t in (table, rates)
             )
         if not all(isinstance(factor, float) for factor in factors):
             unknown = ops.stack(
@@ -167,6 +198,32 @@ class Allowance:
             share = _count(rounding, list(map(sizes, step.inputs))) * _unit_of(step, rounding)
             factor = factor * share / ops.relu(ops.cast(1 - share / _MOST_UNKNOWN, dtype))
         return factor
+
+
+def expected_scales(program: Program, constants: Constants) -> dict[Value, float]:
+    """For each value, a power of two to divide it by so that float32 can hold its squares.
+
+    A model for data in extreme units scales it before its first kernel, and scales back after its
+    last. The scale of any other value is 1. A wrong guess costs radius, and never soundness.
+    """
+    first = next((step for step in program.steps if isinstance(step.primitive, Linear)), None)
+    ends = (first.inputs[0], first.outputs[0]) if first else program.inputs
+
+    def exponent(factor: float) -> float:
+        return math.log2(factor) if 0 < factor < math.inf else 0.0
+
+    def visit(step: Step, exponents: list[float]) -> list[float]:
+        own = exponent(constants.own[step].constant) if isinstance(step.primitive, Scale) else 0
+        return [0 if isinstance(step.primitive, Linear) else max(exponents) + own] * len(
+            step.outputs
+        )
+
+    start = -min((exponent(constants.bounds[value]) for value in ends), key=abs)
+    return {
+        value: 2.0
+        ** round(np.clip(e, -_LARGEST_EXPONENT, _LARGEST_EXPONENT) * (abs(e) > _USUAL_EXPONENT))
+        for value, e in program.interpret([start] * len(program.inputs), visit).items()
+    }
 
 
 def unit(dtype: str) -> float:
@@ -203,6 +260,6 @@ def _count(rounding: Rounding, shapes: list[Any]) -> Any:
     return rounding.count + sum(map(math.prod, parts))
 
 
-def _squares(x: Tensor, dtype: str) -> Tensor:
-    squares = ops.square(ops.cast(x, dtype))
+def _squares(x: Tensor, scale: float, dtype: str) -> Tensor:
+    squares = ops.square(ops.cast(x, dtype) if scale == 1 else ops.cast(x, dtype) / scale)
     return ops.sum(squares, axis=tuple(range(1, len(squares.shape))))

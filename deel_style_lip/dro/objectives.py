@@ -69,7 +69,7 @@ class Margin:
 
     def head_slope(self, head: Head, outputs: int) -> float:
         """The constant in the input of the head."""
-        widest = float(head.class_distances(outputs).max())
+        widest = head.widest_distance(outputs)
         if self.zero_rival and head.matrix is not None:
             return max(widest, norms.proven_norm(head.matrix.T[:, None]))
         return widest

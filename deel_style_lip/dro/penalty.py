@@ -133,8 +133,14 @@ def _factors(call: Call) -> list[_Factor]:
 
 
 def _widest_pair(kernel: Tensor, with_zero: bool) -> Tensor:
-    """The largest distance between two class vectors. One output is paired with 0."""
+    """The largest distance between two class vectors. One output is paired with 0.
+
+    For many classes it is an upper bound that needs no pairs: twice the farthest from their mean.
+    """
     vectors = ops.pad(kernel, [(0, 0), (int(with_zero or kernel.shape[1] == 1), 0)])
+    if kernel.shape[1] > scores.MOST_IN_A_TABLE:
+        centred = vectors - ops.mean(vectors, axis=1, keepdims=True)
+        return 2 * norms.safe_sqrt(ops.max(ops.sum(centred * centred, axis=0)))
     return norms.safe_sqrt(
         ops.relu(ops.max(scores.squared_distances(ops.transpose(vectors), vectors)))
     )

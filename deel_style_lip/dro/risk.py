@@ -61,6 +61,7 @@ def robust_risk(
     checked_radii(rho)
     objective = objectives.objective_of(loss)
     proof = Proof(model)
+    proof.check_predict()
     program, outputs = objectives.scored_program(objective, proof.program)
     regression = isinstance(objective, objectives.AbsoluteError)
     costs = LabelCosts(kappa, label_metric, None if regression else max(outputs, 2))

@@ -8,6 +8,8 @@ from keras import ops
 from deel_style_lip import backend
 from deel_style_lip.backend import Tensor
 
+MOST_IN_A_TABLE = 1024  # classes, up to which all their pairs are held at once
+
 
 def own(truth: Tensor, logits: Tensor) -> Tensor:
     return ops.sum(truth * logits, axis=-1)

@@ -65,6 +65,8 @@ def _after(step: Step, axis: int, before: _Size | None) -> _Size:
     factor, stride = max(1, round(large / _LARGE)), max(1, round(_LARGE / large))
     sizes = [_LARGE + i for i in range(stride)] + [3 * _LARGE + 1]
     results = {n: _probe(step, axis, n) for n in sizes}
+    if _probe(step, axis, _LARGE, other=_OTHER + 2 * _WIDEST_STRIDE) != large:
+        return _Size(object())  # it depends on another unknown size
     shift = max(result * stride - factor * n for n, result in results.items())
     if any((factor * n + shift) // stride != result for n, result in results.items()):
         return _Size(object())
@@ -74,10 +76,10 @@ def _after(step: Step, axis: int, before: _Size | None) -> _Size:
     return _Size(before.origin, before.shift + shift * before.stride, before.stride * stride)
 
 
-def _probe(step: Step, axis: int, size: int) -> int:
+def _probe(step: Step, axis: int, size: int, other: int = _OTHER) -> int:
     """The output's size on this axis, where the inputs have `size` there; 0 if it has none."""
     shapes = [
-        [None, *(size if i == axis else n or _OTHER for i, n in enumerate(x.shape) if i)]
+        [None, *(size if i == axis else n or other for i, n in enumerate(x.shape) if i)]
         for x in step.inputs
     ]
     inputs = [KerasTensor(shape, x.dtype) for shape, x in zip(shapes, step.inputs, strict=True)]

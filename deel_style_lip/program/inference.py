@@ -11,6 +11,7 @@ from keras import ops
 from deel_style_lip import backend
 from deel_style_lip.backend import Shape, Tensor, tracing
 from deel_style_lip.data import batches
+from deel_style_lip.data.rows import Rows
 from deel_style_lip.program.steps import Program
 from deel_style_lip.user_io import arguments
 
@@ -57,7 +58,7 @@ class Runner:
             return batch_size or min(max(_ENTRIES_PER_BATCH // entries, 1), largest)
 
         self._calls += 1
-        done, known = 0, len(x) if isinstance(x, np.ndarray) and x.ndim else 0
+        done, known = 0, len(x) if isinstance(x, np.ndarray | Rows) and x.shape else 0
         for batch in batches.stream(x, y, self._shape, size_for):
             inputs = batches.finite(batch.inputs, self._dtype, done)
             done += len(inputs)

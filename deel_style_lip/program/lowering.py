@@ -44,7 +44,29 @@ def lower(model: keras.Layer) -> Program:
             "the unknown sizes of its inputs may differ, and one of size 1 would be broadcast. "
             "Give the model's input a fixed size",
         )
+    for step in program.steps:
+        if step.call.kind_name == "Maximum" and _is_steep_leaky_relu(program, step):
+            raise refusal(
+                step.call,
+                "in `predict`, TensorFlow turns maximum(x, a·x) into a leaky ReLU, which is "
+                "another function if a is above 1. Write a·leaky_relu(x, 1/a)",
+            )
     return program
+
+
+def _is_steep_leaky_relu(program: Program, maximum: Step) -> bool:
+    for value in maximum.inputs:
+        factor = 1.0
+        while (step := program.producers.get(value)) and len(step.inputs) == 1:
+            own = getattr(step.primitive, "inner", step.primitive)
+            if isinstance(own, affine.Scale) and np.size(own.factor) == 1 and not np.any(own.shift):
+                factor *= float(np.sum(own.factor))
+            elif own is not piecewise.IDENTITY:
+                break
+            (value,) = step.inputs
+            if factor > 1 and value in maximum.inputs:
+                return True
+    return False
 
 
 def lower_to_run(model: keras.Layer) -> Program:
@@ -118,7 +140,7 @@ class _Builder:
         self.steps: list[Step] = []
         self.low_precision: list[str] = []
         self._translate, self._into_wrappers = translate, into_wrappers
-        self._shared: dict[tuple, tuple[Call, list[Primitive]]] = {}
+        self._shared: dict[tuple, list[Primitive]] = {}
 
     def add_graph(
         self, graph: walk.Graph, inputs: list[Value], depth: int, prefix: str
@@ -157,10 +179,10 @@ class _Builder:
         """The calls of a shared layer of ours share its primitives, and so the work on them."""
         if not isinstance(call.operation, PrimitiveLayer):
             return self._translate(call)
-        key = (id(call.operation), call.kwargs.get("training"), *(x.shape for x in call.inputs))
+        key = (call.operation, call.kwargs.get("training"), *(x.shape for x in call.inputs))
         if key not in self._shared:
-            self._shared[key] = call, self._translate(call)
-        return self._shared[key][1]
+            self._shared[key] = self._translate(call)
+        return self._shared[key]
 
 
 def _copies(inputs: list[Value], output: Value) -> int:

@@ -362,3 +362,68 @@ def test_a_certifier_lowers_once_and_is_never_stale(rng, monkeypatch):
         assert len(lowered) == count
         np.testing.assert_allclose(found.radii, lip.certify(model, x, norm="linf").radii, atol=1e-6)
     assert certifier(x, [0] * 5, norm="l2").norm == "l2"
+
+
+def test_a_scale_that_broadcasts_counts_its_copies():
+    spread = functional(lambda x: line(1, -50)(layers.Rescaling(0.5)(x) * np.ones(100, "f4")), (1,))
+    assert lip.lipschitz_bound(spread).value >= 50
+    assert 0.99 < lip.certify(spread, [[2.0]]).radii[0] <= 1
+    signed = functional(lambda x: line(1, 0)(x) * np.float32([-1, 1]), (1,))
+    assert 1.99 < lip.certify(signed, [[2.0]]).radii[0] <= 2
+
+
+@pytest.mark.parametrize("steeper", [lambda x: 3.0 * x, lambda x: layers.Rescaling(1.5)(x) * 1.1])
+def test_a_maximum_that_tensorflow_would_rewrite_wrongly(steeper):
+    with pytest.raises(lip.UnboundedError, match="leaky ReLU"):
+        lip.certify(functional(lambda x: ops.maximum(x, steeper(x)) - 3, (1,)), [[0.0]])
+    assert lip.certify(functional(lambda x: ops.maximum(x, 0.3 * x), (1,)), [[2.0]]).radii[0] > 1
+
+
+@pytest.mark.parametrize("shifts", [4, 8, 40])
+def test_additions_that_tensorflow_reorders(shifts):
+    small = [layers.Rescaling(1.0, 0.03) for _ in range(shifts)]
+    model = chain((1,), layers.Rescaling(1.0, -1e6), *small)
+    points = np.float32(1e6 + np.arange(-400, 400) / 16)[:, None]
+    found, seen = lip.certify(model, points), runtimes.decisions(model.predict(points, verbose=0))
+    runtimes.assert_unrefuted(points, found.predictions, found.radii, seen)
+    assert found.radii.max() > 10
+
+
+def test_bounds_and_risks_are_of_what_predict_runs():
+    for claim in (
+        lip.lipschitz_bound,
+        lambda m: lip.dro.robust_risk(m, [[1.0]], [1], 0, loss="hinge"),
+    ):
+        model, x = chain((1,), layers.Normalization()), np.float32([[1.0]])
+        model.predict(x, verbose=0)
+        model.layers[0].adapt(np.float32([[-10], [10]]))
+        claim(model)
+        assert model.predict(x, verbose=0) == pytest.approx(0.1)
+    with pytest.raises(lip.UnboundedError, match="predict_step"):
+        claim(OwnPredict([keras.Input((1,)), layers.Identity()]))
+
+
+def test_a_certifier_sees_changes_in_place():
+    threshold, scaling = keras.Variable(np.float32([0, 0])), layers.Rescaling([1.0, 1.0])
+    model, x = functional(lambda x: scaling(x) - threshold, (2,)), [[2.0, 1.0]]
+    certifier = lip.Certifier(model)
+    assert certifier(x).predictions[0] == 0
+    scaling.scale[1] = 5.0
+    assert certifier(x).predictions[0] == 1
+    threshold.assign([0, 9])
+    assert certifier(x).predictions[0] == 0
+    model.predict_step = lambda data: -data
+    with pytest.raises(lip.UnboundedError, match="predict_step"):
+        certifier(x)
+    del model.predict_step
+    certifier(x)
+    scaling.dtype_policy = "mixed_bfloat16"
+    with pytest.raises(ValueError, match="16 bits"):
+        certifier(x)
+
+
+def test_a_size_that_depends_on_two_unknown_ones():
+    flat = layers.Reshape((-1, 1))
+    model = functional(lambda x: flat(x) + layers.Reshape((-1, 1))(x[:, :, :1]), (None, None, 1))
+    with pytest.raises(lip.UnboundedError, match="broadcast"):
+        lip.lipschitz_bound(model, samples=np.zeros((2, 1, 100, 1)))

@@ -132,3 +132,20 @@ def test_litert_names_float64(tmp_path):
     model = keras.Sequential([keras.Input((2,), dtype="float64"), layers.Dense(2, dtype="float64")])
     with pytest.raises(ValueError, match="no float64"):
         lip.export_litert(model, tmp_path / "m")
+
+
+@pytest.mark.parametrize("kind", runtimes.FORMATS)
+def test_the_probe_raises_no_false_alarm_on_single_numbers_or_flat_maps(kind, rng, tmp_path):
+    x = keras.Input((128, 128, 1))
+    flat = x
+    for _ in range(4):
+        flat = keras.layers.Conv2D(2, 1, activation="sigmoid")(flat)
+    means = keras.layers.GlobalAveragePooling2D()(flat)
+    model = keras.Model(
+        x, keras.layers.Dense(3)(keras.ops.stack([means[:, 0], means[:, 1] * 2], 1))
+    )
+    samples = rng.normal(size=(2, 128, 128, 1)).astype("float32")
+    expected = lip.certify(model, samples, task="classes").radii
+    assert expected.min() > 0
+    found = runtimes.served(kind, model, tmp_path / "file", task="classes")(samples)["radius"]
+    np.testing.assert_allclose(found, expected, rtol=0.01)

@@ -117,7 +117,6 @@ def test_a_loop_that_knows_nothing_of_constraints(wrap, rng):
     assert_sound(model, x)
 
 
-@pytest.mark.filterwarnings("ignore:.*16 bits")
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16", "float64"])
 @pytest.mark.parametrize("loss", [lip.losses.MulticlassSoftHKR, lambda: lip.losses.RadiusLoss(1)])
 def test_each_precision_trains_saves_and_certifies(policy, loss, rng, tmp_path):
@@ -130,4 +129,4 @@ def test_each_precision_trains_saves_and_certifies(policy, loss, rng, tmp_path):
     assert_sound(model, x)
     model.save(tmp_path / "model.keras")
     copy = keras.models.load_model(tmp_path / "model.keras")
-    assert lip.certify(copy, x, y).certified_accuracy(0.3) > 0.9
+    assert lip.certify(copy, x, y, float32=True).certified_accuracy(0.3) > 0.9
