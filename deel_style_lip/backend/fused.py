@@ -35,18 +35,27 @@ def sort_pairs(x: Tensor) -> Tensor:
         y, swapped = library.deel_style_lip_sort_pairs(constant, threads=native.thread_count())
         return _shaped(y, x.shape), swapped
 
-    y, swapped = native.dispatch(run, lambda: _sort_twin(constant))
+    def twin() -> tuple[Tensor, Tensor]:
+        y, swapped = _sort_twin(constant)
+        return y, ops.reshape(swapped, (-1,))[::2]
+
+    y, swapped = native.dispatch(run, twin)
     return backend.with_gradient(y, [x], lambda upstream: [_swap(upstream, swapped)])
 
 
 def _swap(x: Tensor, swapped: Tensor) -> Tensor:
+    """`swapped` has one mark for each pair, whether the op or its twin did the sorting."""
     constant = ops.stop_gradient(x)
 
     def run(library: Any) -> Tensor:
         return library.deel_style_lip_swap_pairs(constant, swapped, threads=native.thread_count())
 
-    y = native.dispatch(run, lambda: ops.where(swapped, _partners(constant), constant))
-    y = _shaped(y, x.shape)
+    def twin() -> Tensor:
+        pairs = ops.reshape(constant, (-1, 2))
+        pairs = ops.where(ops.reshape(swapped, (-1, 1)), ops.flip(pairs, axis=1), pairs)
+        return ops.reshape(pairs, ops.shape(constant))
+
+    y = _shaped(native.dispatch(run, twin), x.shape)
     return backend.with_gradient(y, [x], lambda upstream: [_swap(upstream, swapped)])
 
 

@@ -5,7 +5,9 @@ a release that moves one.
 """
 
 import inspect
+import itertools
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import keras
@@ -50,12 +52,45 @@ def running_model() -> keras.Model | None:
 
     A plain Keras model tells neither of them about itself, so this reads the call stack.
     """
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    for frame in _callers():
         model = frame.f_locals.get("self") if "self" in frame.f_code.co_varnames else None
         if isinstance(model, keras.Model) and model.compiled:
             return model
     return None
+
+
+def is_being_written_as_h5(model: keras.Model) -> bool:
+    """Whether Keras is saving this model, as the outermost one, in its legacy format."""
+    return _model_in("model_metadata") is model
+
+
+def is_being_cloned(model: keras.Sequential) -> bool:
+    """Whether `keras.models.clone_model` is making a plain Sequential of this one's layers."""
+    return _model_in("_clone_sequential_model") is model
+
+
+def cloned_original(outputs: Any) -> keras.Model | None:
+    """The functional model of which `clone_model` is building a copy that has these outputs."""
+    names = _keras_locals("_clone_functional_model")
+    return (
+        names["model"] if "output_tensors" in names and names["output_tensors"] is outputs else None
+    )
+
+
+def is_called_by_keras() -> bool:
+    """Whether the function or property that asks was itself called by Keras's own code."""
+    return _is_keras(next(itertools.islice(_callers(), 2, None)))
+
+
+def is_being_vectorized() -> bool:
+    """Whether `tf.vectorized_map`, or a tape's `jacobian`, is tracing this code."""
+    modules = (frame.f_globals.get("__name__") for frame in _callers())
+    return "tensorflow.python.ops.parallel_for.control_flow_ops" in modules
+
+
+def logits_behind(probabilities: Any) -> Any:
+    """What Keras notes on the result of a softmax or a sigmoid, where it can, or `None`."""
+    return getattr(probabilities, "_keras_logits", None)
 
 
 def compiled_metrics(model: keras.Model) -> list[Any]:
@@ -96,3 +131,24 @@ def with_litert_metadata(content: bytes, name: str, data: bytes) -> bytes:
     model.buffers.append(buffer)
     model.metadata = [*(model.metadata or []), entry]
     return bytes(flatbuffer_utils.convert_object_to_bytearray(model))
+
+
+def _callers() -> Iterator[FrameType]:
+    """The call stack, from the function that iterates over it outwards."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
+
+
+def _is_keras(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith("keras.")
+
+
+def _keras_locals(function: str) -> dict[str, Any]:
+    """The variables of the nearest running function of Keras that has this name, if one does."""
+    frames = (f for f in _callers() if f.f_code.co_name == function and _is_keras(f))
+    return next((frame.f_locals for frame in frames), {})
+
+
+def _model_in(function: str) -> keras.Model | None:
+    return _keras_locals(function).get("model")

@@ -79,8 +79,10 @@ def dispatch(
     """
     if not native_status().active:
         return twin()
-    if not tf.executing_eagerly() and not tracing.custom_ops_allowed(default=True):
-        return twin()
+    if not tf.executing_eagerly() and (
+        not tracing.custom_ops_allowed(default=True) or internals.is_being_vectorized()
+    ):
+        return twin()  # TensorFlow can vectorise the twin, but could only loop over the op
     devices = ["CPU"]
     if gpu_trial and _gpu_libraries() and _gpus():
         if fault := _gpu_fault(gpu_trial):
@@ -119,6 +121,7 @@ def _load() -> tuple[Any, str]:
     try:
         _refuse_truncated(_LIBRARY)
         library = tf.load_op_library(str(_LIBRARY))
+        _declare_no_gradients()
         with tf.init_scope(), tf.device("CPU:0"):
             sigmas, _, _ = library.deel_style_lip_power_iteration(
                 [tf.constant([[3.0, 4.0]])], [tf.ones(2)], iterations=2, threads=1
@@ -128,6 +131,13 @@ def _load() -> tuple[Any, str]:
     except Exception as error:  # a foreign library can fail in any way
         return None, f"{_LIBRARY} will not load ({error}). {_REMEDY}"
     return library, f"loaded from {_LIBRARY}"
+
+
+@functools.cache
+def _declare_no_gradients() -> None:
+    """The callers attach the gradients, but a persistent tape also asks each op in a function."""
+    for name in ("PowerIteration", "SortPairs", "SwapPairs", "L2Pool", "L2PoolGradient"):
+        tf.no_gradient(f"DeelStyleLip{name}")
 
 
 def _gpus() -> list[str]:

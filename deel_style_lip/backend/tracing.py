@@ -57,7 +57,8 @@ def rarely_run(method: Callable[[Any, Tensor], Tensor]) -> Callable[[Any, Tensor
     def call(owner: Any, x: Tensor) -> Tensor:
         from deel_style_lip.backend import native  # which imports this module
 
-        if not (backend.TENSORFLOW and backend.is_traced(x)):
+        # TensorFlow cannot vectorise the shared copy once another graph has differentiated it.
+        if not (backend.TENSORFLOW and backend.is_traced(x)) or internals.is_being_vectorized():
             return method(owner, x)
         spec = tf.TensorSpec([None] * len(x.shape), x.dtype)
         allowed = custom_ops_allowed() and native.native_status().active
