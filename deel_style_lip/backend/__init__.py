@@ -4,6 +4,7 @@ This module holds the few things that `keras.ops` leaves to the backend.
 """
 
 import contextlib
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -94,22 +95,26 @@ def widened(tensor: Tensor) -> Tensor:
 def tf32_possible() -> bool:
     """Whether the factors of a float32 product may be rounded to 10 bits, or fewer."""
     if not TENSORFLOW:
-        asked = jax.config.jax_default_matmul_precision in ("highest", "float32")
+        asked = jax.config.values["jax_default_matmul_precision"] in ("highest", "float32")
         return jax.default_backend() != "cpu" and not asked
-    return tf.config.experimental.tensor_float_32_execution_enabled() and bool(
-        tf.config.get_visible_devices("GPU")
-    )
+    return _TF32_SWITCH.is_wanted() and bool(tf.config.get_visible_devices("GPU"))
+
+
+def precisely(function: Callable[..., T], *tensors: Tensor) -> T:
+    """Computes `function` without TF32, whenever and in whichever thread its graph runs.
+
+    An op of TensorFlow cannot ask for a precision, so where TF32 is possible it gets float64.
+    """
+    if not (TENSORFLOW and tf32_possible()):
+        with highest_precision():
+            return function(*tensors)
+    results = function(*(ops.cast(x, "float64") for x in tensors))
+    return keras.tree.map_structure(lambda y: ops.cast(y, tensors[0].dtype), results)
 
 
 def precise_matmul(left: Tensor, right: Tensor) -> Tensor:
     """A matrix product that is never rounded to TF32, whose 3e-4 would break a constraint."""
-    if not TENSORFLOW:
-        with full_precision():
-            return ops.matmul(left, right)
-    if tf32_possible():  # TensorFlow's switch is global and is read when the graph runs
-        product = ops.matmul(ops.cast(left, "float64"), ops.cast(right, "float64"))
-        return ops.cast(product, left.dtype)
-    return ops.matmul(left, right)
+    return precisely(ops.matmul, left, right)
 
 
 def in_float64(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
@@ -131,19 +136,39 @@ def highest_precision() -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext() if TENSORFLOW else jax.default_matmul_precision("highest")
 
 
-@contextlib.contextmanager
-def full_precision() -> Iterator[None]:
-    """Turns TF32 off for whatever runs inside."""
-    if not TENSORFLOW:
-        with highest_precision():
+def full_precision() -> contextlib.AbstractContextManager[None]:
+    """Turns TF32 off for whatever runs inside. For a graph that runs later, use `precisely`."""
+    return _TF32_SWITCH.held_off() if TENSORFLOW else highest_precision()
+
+
+class _Tf32Switch:
+    """TensorFlow's one switch for the process. It stays off until the last holder has left."""
+
+    def __init__(self) -> None:
+        self._lock, self._holders, self._restore = threading.Lock(), 0, False
+
+    def is_wanted(self) -> bool:
+        """The user's own setting, under which a graph that is traced now may run later."""
+        with self._lock:
+            return self._restore or tf.config.experimental.tensor_float_32_execution_enabled()
+
+    @contextlib.contextmanager
+    def held_off(self) -> Iterator[None]:
+        with self._lock:
+            self._holders += 1
+            self._restore |= tf.config.experimental.tensor_float_32_execution_enabled()
+            tf.config.experimental.enable_tensor_float_32_execution(False)
+        try:
             yield
-        return
-    enabled = tf.config.experimental.tensor_float_32_execution_enabled()
-    tf.config.experimental.enable_tensor_float_32_execution(False)
-    try:
-        yield
-    finally:
-        tf.config.experimental.enable_tensor_float_32_execution(enabled)
+        finally:
+            with self._lock:
+                self._holders -= 1
+                if self._restore and not self._holders:
+                    tf.config.experimental.enable_tensor_float_32_execution(True)
+                    self._restore = False
+
+
+_TF32_SWITCH = _Tf32Switch()
 
 
 def with_gradient(

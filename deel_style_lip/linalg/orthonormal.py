@@ -251,8 +251,7 @@ def _completed(partial: Tensor) -> Tensor:
     fixed, _ = np.linalg.qr(np.random.RandomState(0).normal(size=tuple(partial.shape[-2:])))
     spare = precise_matmul(ops.cast(fixed, partial.dtype), _residual(partial))
     spare -= precise_matmul(partial, precise_matmul(norms.transposed(partial), spare))
-    with backend.full_precision():
-        q, r = ops.qr(partial + spare)
+    q, r = backend.precisely(ops.qr, partial + spare)
     return polished(q * norms.nonzero(ops.sign(ops.sum(r * _identity(r), axis=-2, keepdims=True))))
 
 
