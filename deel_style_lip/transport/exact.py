@@ -15,6 +15,7 @@ MOST_PAIRS = 16_000_000  # the hinge form takes about 130 bytes for each
 MOST_POINTS = 50_000  # the simplex slows with the square of this, however few the pairs
 _LARGEST_LAM = 1e6  # beyond it, a point's own weight drowns in the rounding of its optional mass
 _DISTANCES_PER_BATCH = 2**22
+_LARGEST_GAP = 1e-8  # between the primal and the dual, relative to the terms of the primal
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -24,7 +25,7 @@ class Transport:
     Attributes:
         value: the optimum, as the objective of `plan`.
         dual_value: the objective of `potential`. The true optimum lies between the two, which
-            differ by rounding.
+            are checked to agree to 1e-8 of the cost.
         plan: the mass that goes from each positive to each negative, of shape (n, m).
         potential: an optimal 1-Lipschitz function at the positives, then at the negatives. It
             falls by the full distance along every pair that the plan uses.
@@ -99,6 +100,8 @@ def hinge_transport(
     Raises:
         ValueError: past `MOST_PAIRS` or `MOST_POINTS`, or if `lam` is above a million and two
             points of different samples are closer than `min_margin`.
+        ArithmeticError: if the distances span more than float64 can resolve, so that the primal
+            and the dual do not agree.
 
     >>> result = hinge_transport([[0.5]], [[0.0]], lam=3)
     >>> result.value, result.plan, result.potential
@@ -115,16 +118,28 @@ def hinge_transport(
     costs = _distances(points[:count], points[count:])
 
     lam = _solvable_lam(costs, lam, min_margin)
-    plan, potential = simplex.solve(costs, lam, min_margin)
-    # No mass is extra at lam=0, and next to tiny costs the rounding of a sum must not count as any.
-    extra = np.clip(plan.sum() - 1, 0, lam)
-    return Transport(
-        value=float(np.vdot(plan, costs) - min_margin * extra),
-        dual_value=objective.dual_value(potential[:count], potential[count:], lam, min_margin),
-        plan=plan,
-        potential=potential,
-        points=points,
-    )
+    least = float(costs.min(where=costs > 0, initial=costs.max()))
+    ceiling = float(costs.max())
+    while True:
+        # Capped distances are a metric too, so any ceiling gives a valid plan and potential.
+        plan, potential = simplex.solve(np.minimum(costs, ceiling), lam, min_margin)
+        # No mass is extra at lam=0, and next to tiny costs a sum's rounding must not count as any.
+        cost, earned = np.vdot(plan, costs), min_margin * np.clip(plan.sum() - 1, 0, lam)
+        value = float(cost - earned)
+        dual = objective.dual_value(potential[:count], potential[count:], lam, min_margin)
+        size = max(float(cost + earned), least)
+        if abs(value - dual) + 2.0**-52 * np.abs(potential).max() <= _LARGEST_GAP * size:
+            return Transport(value, dual, plan, potential, points)
+        # The solver resolves costs only relative to the largest, so cap those that no good plan
+        # uses: moving one point that far would cost more than this whole plan.
+        lower = 2 * sum(costs.shape) * size
+        if not lower < ceiling / 2:
+            raise ArithmeticError(
+                f"The optimum is only known to lie between {dual:.9g} and {value:.9g}: the "
+                f"distances reach from {least:.3g} to {costs.max():.3g}, which float64 cannot "
+                "resolve. Remove the outlying points."
+            )
+        ceiling = lower
 
 
 def _check_size(rows: int, columns: int, lam: float) -> None:
@@ -158,5 +173,7 @@ def _distances(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     peak = max(max(x.max(), -x.min()) for x in (first, second))
     if peak > 1e300:
         raise ValueError(f"Coordinates must be below 1e300 in size, but one is {peak:g}.")
-    unit = math.ldexp(1.0, math.frexp(peak)[1])  # a power of two, which rounds nothing
-    return unit * distance.cdist(*(x.reshape(len(x), -1) / unit for x in (first, second)))
+    # A power of two rounds nothing. With the largest square near 2⁹⁶⁰, small ones fit too.
+    shift = 480 - math.frexp(peak)[1]
+    moved = (np.ldexp(x.reshape(len(x), -1), shift) for x in (first, second))
+    return np.ldexp(distance.cdist(*moved), -shift)

@@ -31,6 +31,7 @@ def solve(costs: np.ndarray, lam: float, margin: float) -> tuple[np.ndarray, np.
         plan = (1 + lam) * flow.tocsr()[:rows, :columns].toarray()
     else:
         plan, prices = _network_simplex(supply, demand, costs / unit)
+    plan[plan < 2.0**-48 * (1 + lam)] = 0  # rounding, which a vast distance would turn into a cost
 
     # Two c-transforms. They keep the optimum, and leave on each side an extreme of 1-Lipschitz
     # functions, whatever the solver's tolerance let through.
