@@ -27,11 +27,13 @@ __all__ = [
     "BinaryProvableRobustAccuracy",
     "CategoricalProvableAvgRobustness",
     "CategoricalProvableRobustAccuracy",
+    "FromLogits",
     "MulticlassKR",
     "SignAccuracy",
 ]
 
 _SLACK = 1 + 1e-4  # for constants that are rounded up
+_GAP = 0.006  # around 0.5, for one of the 200 thresholds of a curve on either side
 # For the names that a loss has too.
 _serializable_apart = keras.saving.register_keras_serializable(f"{PACKAGE}.metrics")
 
@@ -69,6 +71,71 @@ class SignAccuracy(_PerSample):
 
     def per_sample(self, truth: Tensor, logits: Tensor) -> Tensor:
         return ops.all(ops.equal(truth > 0, logits > 0), axis=-1)
+
+
+@serializable
+class FromLogits(keras.metrics.Metric):
+    """Runs a Keras metric that expects probabilities and 0/1 labels on logits and any labels.
+
+    The metric is given the sigmoid of each output, so that its threshold of 0.5 is the sign.
+    `deel_style_lip.Sequential` and `Model` wrap such metrics themselves under a loss of ours.
+
+    Args:
+        metric: such as `"Recall"` or `keras.metrics.AUC()`. One that is set up for logits, by
+            `from_logits=True` or by a threshold that is no probability, is given the outputs.
+        multiclass: whether the largest output is the prediction. The sigmoid is then that of each
+            class's lead over its best rival.
+        name, dtype: by default the metric's.
+
+    >>> float(FromLogits("Recall")([1, 1, -1], [[0.1], [-0.1], [-0.2]]))
+    0.5
+    """
+
+    def __init__(
+        self, metric: Any, multiclass: bool = False, name: str | None = None, dtype: Any = None
+    ) -> None:
+        inner = keras.metrics.get(metric)
+        if not isinstance(inner, keras.metrics.Metric):
+            inner = keras.metrics.MeanMetricWrapper(inner, name=inner.__name__)
+        name = name or (metric if isinstance(metric, str) else inner.name)
+        super().__init__(name=name, dtype=dtype or backend.at_least_float32(inner.dtype))
+        self.metric, self.multiclass = inner, bool(multiclass)
+        self._direction = getattr(inner, "_direction", None)
+        config = inner.get_config()
+        chosen = keras.tree.flatten([config.get("thresholds"), config.get("threshold")])
+        chosen = [value for value in chosen if value is not None]
+        self._is_curve = "num_thresholds" in config and not chosen
+        self._takes_logits = config.get("from_logits") or (
+            "num_thresholds" not in config and any(not 0 < value < 1 for value in chosen)
+        )
+
+    def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
+        logits = ops.cast(labels.as_logits(y_pred), self.dtype)
+        one_class = self.multiclass and logits.shape[1] > 1
+        truth, _ = labels.decode(y_true, logits.shape[1], exclusive=one_class)
+        labels.check_count(truth, logits)
+        if not self._takes_logits:
+            logits = self._probabilities(_leads(logits) if one_class else logits)
+        self.metric.update_state(ops.cast(truth, self.dtype), logits, sample_weight=sample_weight)
+
+    def result(self) -> Tensor:
+        return self.metric.result()
+
+    def reset_state(self) -> None:
+        self.metric.reset_state()
+
+    def get_config(self) -> dict[str, Any]:
+        metric = keras.metrics.serialize(self.metric)
+        return {**super().get_config(), "metric": metric, "multiclass": self.multiclass}
+
+    def _probabilities(self, logits: Tensor) -> Tensor:
+        """They are on the side of 0.5 that the sign says, however small a logit is."""
+        gap, values = 1e-7, ops.sigmoid(logits)
+        if self._is_curve:
+            # Only the order counts. A sigmoid would put all the outputs of a model in large or
+            # small units between the same two thresholds.
+            gap, values = _GAP, 0.5 + ops.sign(logits) * (0.5 - 0.5 / (1 + ops.abs(logits) ** 0.5))
+        return ops.where(logits > 0, ops.maximum(values, 0.5 + gap), ops.minimum(values, 0.5 - gap))
 
 
 class Provable(_PerSample):
@@ -285,6 +352,13 @@ def _provable(metrics: Any) -> list[Provable]:
     classes: list[Any] = [m for m in leaves if isinstance(m, type) and issubclass(m, Provable)]
     made = [*leaves, *(kind() for kind in classes)]  # Keras takes a class for its default instance
     return [metric for metric in made if isinstance(metric, Provable)]
+
+
+def _leads(logits: Tensor) -> Tensor:
+    """By how much each class is ahead of its best rival."""
+    top = ops.one_hot(ops.argmax(logits, axis=1), logits.shape[1], dtype=logits.dtype)
+    behind = logits - ops.max(logits, axis=1, keepdims=True)
+    return ops.where(top > 0, scores.lead(top, logits)[:, None], behind)
 
 
 def _decoded(metric: Any, y_true: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -48,7 +48,8 @@ EXAMPLES = [
 
 
 def test_every_public_metric_has_an_example():
-    assert set(metrics.__all__) == {name for name, _, _ in EXAMPLES}
+    """`FromLogits` has its own, in training/test_thresholds.py."""
+    assert set(metrics.__all__) == {"FromLogits", *(name for name, _, _ in EXAMPLES)}
 
 
 @pytest.mark.parametrize(("name", "arguments", "per_sample"), EXAMPLES)

@@ -10,26 +10,28 @@ from typing import Any
 import keras
 import numpy as np
 
-from deel_style_lip.backend import trainer_hooks
+from deel_style_lip.backend import internals, trainer_hooks
 from deel_style_lip.callbacks import CertificationCallback
 from deel_style_lip.core.holding import HoldsKernels
-from deel_style_lip.core.layer import ScaledContainer, condense, serializable
+from deel_style_lip.core.layer import ScaledContainer, condense, scaled, serializable
 from deel_style_lip.data import pipelines
 from deel_style_lip.export import saved_model
-from deel_style_lip.layers import FrobeniusDense, SpectralDense
 from deel_style_lip.losses import RadiusLoss
 from deel_style_lip.losses.base import LipschitzLoss, ours
-from deel_style_lip.metrics import SignAccuracy, check_assumptions
+from deel_style_lip.metrics import check_assumptions
 from deel_style_lip.program import heads, stock_model
+from deel_style_lip.training import thresholds
 from deel_style_lip.user_io import arguments, files
 
-_DENSE = (FrobeniusDense, SpectralDense, keras.layers.Dense)
 _SAVED_MODEL = {"saved_model.pb", "fingerprint.pb", "variables", "assets", "assets.extra"}
 _METRICS = ("metrics", "weighted_metrics")
 
 
 class _Container(ScaledContainer, trainer_hooks.AnyWorkers, HoldsKernels):
     """What the two share. It comes before the Keras class in the method order."""
+
+    k_coef_lip = 1.0  # until Keras's constructor has run
+    _metadata = "{}"
 
     def _configure(self, k_coef_lip: float, metadata: dict[str, Any] | None) -> None:
         self.k_coef_lip = arguments.positive_number("k_coef_lip", k_coef_lip)
@@ -39,6 +41,12 @@ class _Container(ScaledContainer, trainer_hooks.AnyWorkers, HoldsKernels):
     def metadata(self) -> dict[str, Any]:
         """A copy of the JSON data that is saved with the model."""
         return json.loads(self._metadata)
+
+    @property
+    def outputs(self: Any) -> list[keras.KerasTensor]:
+        """The symbolic outputs, after `k_coef_lip`. Keras itself reads those of the layers."""
+        outputs = super().outputs  # type: ignore[misc]
+        return outputs if internals.is_called_by_keras() else self._scaled(outputs)
 
     def condense(self: Any) -> None:
         """Overwrites each layer's free weights with the constrained ones."""
@@ -72,7 +80,10 @@ class _Container(ScaledContainer, trainer_hooks.AnyWorkers, HoldsKernels):
             print(f"Saved artifact at '{name}'.")
 
     def compile(self: Any, *args: Any, **kwargs: Any) -> None:
-        """Keras's `compile`. Under a binary loss of ours, `"accuracy"` is `SignAccuracy`.
+        """Keras's `compile`. Under a loss of ours, metrics with a threshold decide as it does.
+
+        `"accuracy"` becomes `SignAccuracy` under a binary loss, and metrics such as `"Recall"` and
+        `"AUC"` are wrapped in `FromLogits`.
 
         Raises:
             ValueError: if a provable metric assumes a constant that the layers do not keep.
@@ -98,14 +109,16 @@ class _Container(ScaledContainer, trainer_hooks.AnyWorkers, HoldsKernels):
         """
         fit_model = self._keras("fit")
         given = inspect.signature(fit_model).bind(*args, **kwargs).arguments
-        loss, y = self.loss if self.compiled else None, given.get("y")
-        if isinstance(loss, LipschitzLoss) and isinstance(y, np.ndarray) and self._output_width():
+        losses, y = keras.tree.flatten(self.loss if self.compiled else None), given.get("y")
+        loss = losses[0] if len(losses) == 1 else None
+        width, *others = thresholds.output_widths(self)
+        if isinstance(loss, LipschitzLoss) and isinstance(y, np.ndarray) and width and not others:
             y = np.unique(y) if y.shape[1:] in ((), (1,)) else y  # not a row for each sample
-            loss.decode(y, self._output_width())
+            loss.decode(y, width)
         if isinstance(loss, LipschitzLoss) and (weights := given.get("class_weight")):
             negative = weights.get(0, weights.get(-1, 1.0))
             given["class_weight"] = {-1: negative, 0: negative, **weights}
-            if self._output_width() == 1:
+            if width == 1:
                 given["x"] = pipelines.with_binary_labels(given.get("x"))
         if isinstance(given.get("callbacks"), list | tuple):
             given["callbacks"] = sorted(
@@ -114,24 +127,35 @@ class _Container(ScaledContainer, trainer_hooks.AnyWorkers, HoldsKernels):
         return fit_model(**given)
 
     def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:
-        """Keras's `save`. A failed write leaves an earlier `.keras` file whole."""
-        self._write("save", ".keras", filepath, overwrite, *args, **kwargs)
+        """Keras's `save`. A failed write leaves an earlier `.keras` or `.h5` file whole."""
+        self._write("save", (".keras", ".h5", ".hdf5"), filepath, overwrite, *args, **kwargs)
 
     def save_weights(
         self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any
     ) -> None:
         """Keras's `save_weights`. A failed write leaves an earlier `.weights.h5` file whole."""
-        self._write("save_weights", ".weights.h5", filepath, overwrite, *args, **kwargs)
+        self._write("save_weights", (".weights.h5",), filepath, overwrite, *args, **kwargs)
 
-    def get_config(self) -> dict[str, Any]:
+    def get_config(self: Any) -> dict[str, Any]:
         config = self._keras("get_config")()
+        if internals.is_being_written_as_h5(self):
+            self._check_nothing_is_lost("An .h5 file", "Save it as `.keras`")
+            return config
         return {**config, "k_coef_lip": self.k_coef_lip, "metadata": self.metadata}
+
+    def _check_nothing_is_lost(self: Any, route: str, remedy: str) -> None:
+        """For the routes on which Keras builds one of its own classes in place of this one."""
+        own = {"`k_coef_lip`": self.k_coef_lip != 1, "`metadata`": self.metadata}
+        if lost := " and ".join(name for name, value in own.items() if value):
+            raise ValueError(f"{route} would lose the {lost} of model {self.name!r}. {remedy}.")
+
+    def _scaled(self, outputs: Any) -> Any:
+        return keras.tree.map_structure(lambda y: scaled(y, self.k_coef_lip), outputs)
 
     def _compile(self: Any, given: dict[str, Any]) -> None:
         loss = given.get("loss")
-        if isinstance(loss, LipschitzLoss) and (not loss.multiclass or self._output_width() == 1):
-            for key in given.keys() & _METRICS:
-                given[key] = keras.tree.map_structure(_by_sign, given[key])
+        for key in given.keys() & _METRICS:
+            given[key] = thresholds.adapted(self, loss, given[key])
         if any(isinstance(part, RadiusLoss) for part in ours(loss)):
             given["loss"] = keras.tree.map_structure(lambda part: self._bound(part, loss), loss)
         self._keras("compile")(**given)
@@ -144,19 +168,18 @@ class _Container(ScaledContainer, trainer_hooks.AnyWorkers, HoldsKernels):
         output = heads.output_of(self, loss, part) if isinstance(part, RadiusLoss) else None
         return part if output is None else part.for_model(self, output)
 
-    def _output_width(self: Any) -> int | None:
-        """The number of logits of a model with one output, if that is known yet."""
-        if not self.built and self.layers and isinstance(self.layers[-1], _DENSE):
-            return self.layers[-1].units
-        shape = getattr(self, "output_shape", None)
-        return (shape[-1] if len(shape) > 1 else 1) if isinstance(shape, tuple) else None
-
     def _write(
-        self, method: str, suffix: str, path: Any, overwrite: bool, *args: Any, **kwargs: Any
+        self,
+        method: str,
+        suffixes: tuple[str, ...],
+        path: Any,
+        overwrite: bool,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
         write = self._keras(method)
         name = os.fspath(path) if isinstance(path, str | os.PathLike) else ""
-        one_local_file = name.endswith(suffix) and "://" not in name and not (args or kwargs)
+        one_local_file = name.endswith(suffixes) and "://" not in name and not (args or kwargs)
         if not (one_local_file and overwrite):
             write(path, overwrite, *args, **kwargs)
             return
@@ -196,10 +219,25 @@ class Sequential(_Container, keras.Sequential):
         super().__init__(layers, trainable=trainable, name=name)
         self._configure(k_coef_lip, metadata)
 
+    @property
+    def layers(self) -> list[keras.Layer]:
+        """The layers, without the input and without `k_coef_lip`."""
+        if internals.is_being_cloned(self):
+            self._check_nothing_is_lost(
+                "`keras.models.clone_model`",
+                "Copy it with `type(model).from_config(model.get_config())`, or for a "
+                "`clone_function` clone `keras.Model(model.inputs, model.outputs)`",
+            )
+        return super().layers
+
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "Sequential":
         model = super().from_config(config, custom_objects)
         model._configure(config["k_coef_lip"], config["metadata"])
+        first = config["layers"][0] if config["layers"] else {}
+        if first.get("class_name") == "InputLayer" and not internals.is_called_by_keras():
+            # Keras's loader builds it next. Left to its first call, it would refuse the batch size.
+            model.build(first["config"]["batch_shape"])
         return model
 
 
@@ -220,8 +258,12 @@ class Model(_Container, keras.Model):
                 "own cannot be bounded: write it with the functional API."
             )
         super().__init__(*args, **kwargs)
+        original = internals.cloned_original(args[1]) if len(args) == 2 else None
+        if isinstance(original, Model):  # `clone_model` passes only the graph and the name
+            k_coef_lip, metadata = original.k_coef_lip, original.metadata
         self._configure(k_coef_lip, metadata)
 
-
-def _by_sign(metric: Any) -> Any:
-    return SignAccuracy(metric) if metric in ("accuracy", "acc") else metric
+    @property
+    def output(self) -> Any:
+        """The symbolic output, after `k_coef_lip`."""
+        return self._scaled(super().output)

@@ -18,6 +18,7 @@ ARGUMENTS = {
     "alpha": 7.0,
     "epsilon": 0.2,
     "lip_const": 3.0,
+    "metric": "Recall",
     "min_margin": 0.7,
     "offset": 0.9,
     "tau": 2.5,
