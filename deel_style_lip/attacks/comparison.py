@@ -11,11 +11,13 @@ import numpy as np
 
 from deel_style_lip import backend
 from deel_style_lip.attacks import searches
+from deel_style_lip.attacks.classifier import Classifier
 from deel_style_lip.attacks.searches import ATTACKS, Bounds
-from deel_style_lip.backend import tracing
 from deel_style_lip.certificates import certification
 from deel_style_lip.certificates.certification import Certificate
 from deel_style_lip.certificates.radii import RadiusFunction
+from deel_style_lip.data import labels
+from deel_style_lip.program.lowering import UnboundedError
 from deel_style_lip.user_io import arguments
 
 
@@ -24,21 +26,26 @@ class AttackResult:
     """For each input, the true distance to another prediction is from `radii` to `distances`.
 
     Attributes:
-        certificate: the proven side.
+        certificate: the proven side, or `None` for a model that `certify` refuses.
         by_attack: for each attack, the L2 size of the smallest change with which it altered the
-            prediction, or infinity if it found none.
+            prediction, or infinity if it found none. It is 0 where two classes are tied.
         examples: the nearest of those changed inputs, or the input itself.
         classes: what the model predicts for them.
+        predictions: what it predicts for the inputs.
+        labels: the true class numbers, if they were given.
     """
 
-    certificate: Certificate
+    certificate: Certificate | None
     by_attack: dict[str, np.ndarray]
     examples: np.ndarray
     classes: np.ndarray
+    predictions: np.ndarray
+    labels: np.ndarray | None
 
     @property
     def radii(self) -> np.ndarray:
-        return self.certificate.radii
+        """Those of the certificate. Without one, all that is proven is 0."""
+        return np.zeros(len(self.examples)) if self.certificate is None else self.certificate.radii
 
     @property
     def distances(self) -> np.ndarray:
@@ -51,12 +58,15 @@ class AttackResult:
         distances = self.distances
         if attack is not None:
             distances = self.by_attack[arguments.one_of("attack", attack, list(self.by_attack))]
-        return float((self.certificate.right & (distances > epsilon)).mean())
+        if self.labels is None:
+            raise ValueError("Accuracy needs labels: pass them to `attack` with the inputs.")
+        return float(((self.predictions == self.labels) & (distances > epsilon)).mean())
 
     def __repr__(self) -> str:
+        proven = self.certificate and f"median radius {np.median(self.radii):.4g}"
         return (
-            f"<Attacks on {len(self.radii)} inputs ({', '.join(self.by_attack)}): median radius "
-            f"{np.median(self.radii):.4g}, median attack {np.median(self.distances):.4g}>"
+            f"<Attacks on {len(self.radii)} inputs ({', '.join(self.by_attack)}): "
+            f"{proven or 'no certificate'}, median attack {np.median(self.distances):.4g}>"
         )
 
 
@@ -64,6 +74,7 @@ class RefutedCertificateError(RuntimeError):
     """An attack changed a prediction inside its radius. `result` holds the evidence."""
 
     def __init__(self, result: AttackResult, places: Sequence[int] = ()) -> None:
+        assert result.certificate is not None
         inside = np.flatnonzero(result.distances < result.radii)
         first = inside[0]
         super().__init__(
@@ -87,12 +98,14 @@ def attack(
     batch_size: int | None = None,
     task: str | None = None,
 ) -> AttackResult:
-    """Certifies each prediction, and searches for the smallest L2 change that alters it.
+    """Searches for the smallest L2 change that alters each prediction, and certifies it if it can.
 
-    The attacks use no randomness. At the default effort the four take about 500 gradients.
+    The attacks run on the model itself, which needs gradients but no bound. They give the same
+    result each time. At the default effort the four take about 500 gradients.
 
     Args:
-        model, x, y, batch_size, task: as for `certify`.
+        model: any classifier with one input and one output.
+        x, y, batch_size, task: as for `certify`.
         attacks: some of `"deepfool"`, `"fgm"`, `"pgd"` and `"cw"` (Carlini-Wagner).
         bounds: the range that inputs must stay in, such as `(0, 1)`. By default there is none, as
             there is none for a certificate.
@@ -105,46 +118,68 @@ def attack(
     >>> attack(model, [[3.0, 1.0]], attacks="deepfool").distances.round(3)
     array([1.414])
     """
-    return attack_function(RadiusFunction(model, task), x, y, attacks, bounds, effort, batch_size)
+    try:
+        function = RadiusFunction(model, task)
+    except ValueError:  # `Classifier` refuses again whatever rules out an attack too
+        function = None
+    victim = Classifier(model, task, function.proof.program if function else None)
+    return _attacked(victim, function, x, y, attacks, bounds, effort, batch_size)
 
 
 def attack_function(
-    function: RadiusFunction,
+    function: RadiusFunction, x: Any, y: Any, bounds: Bounds, places: Sequence[int]
+) -> AttackResult:
+    """`attack`, on what `function` certifies. An error names an input by its `places`."""
+    victim = Classifier(function.proof._model, "classes", function.proof.program)
+    return _attacked(victim, function, x, y, ATTACKS, bounds, 1.0, None, places)
+
+
+def _attacked(
+    victim: Classifier,
+    function: RadiusFunction | None,
     x: Any,
     y: Any,
-    attacks: str | Sequence[str] = ATTACKS,
-    bounds: Bounds = None,
-    effort: float = 1.0,
-    batch_size: int | None = None,
+    attacks: str | Sequence[str],
+    bounds: Bounds,
+    effort: float,
+    batch_size: int | None,
     places: Sequence[int] = (),
 ) -> AttackResult:
-    """`attack`, on a snapshot that was taken already. An error names an input by its `places`."""
     names = [attacks] if isinstance(attacks, str) else list(attacks)
     names = [arguments.one_of("attacks", name, ATTACKS) for name in names or [""]]
     effort = arguments.positive_number("effort", effort)
-    with tracing.custom_ops(True):
-        logits = backend.compiled(function.logits, function.input_shape, function.dtype)
-    found, examples, classes = [], [], []
+    proven: list[certification.Batch] = []
+    examples, classes, predictions, truths = [], [], [], []
     distances: dict[str, list[np.ndarray]] = {name: [] for name in names}
-    for (inputs, *_), _, batch in certification.certified_batches(function, x, y, batch_size):
+    for inputs, given, _ in victim.batches(x, y, batch_size):
+        if given is not None:
+            truths.append(labels.class_numbers(given, victim.outputs))
+        if function is not None:
+            try:
+                found = certification.certified_batches(function, inputs, given, len(inputs))
+                proven += [batch for *_, batch in found]
+            except UnboundedError:  # the model does not compute what its rules say
+                function = None
         with backend.full_precision():
             limits = checked_bounds(bounds, inputs)
-            target = searches.Target(logits, inputs, batch.predictions, limits)
+            predictions.append(victim.predictions(inputs))
+            target = searches.Target(victim, inputs, predictions[-1], limits)
             best, least = inputs, np.full(len(inputs), math.inf)
             for name, sizes in distances.items():
                 points = searches.nearest(name, target, effort)
                 moved = searches.lengths(points.astype(np.float64) - inputs)
-                sizes.append(np.where(target.fooled(points), moved, math.inf))
-                best = searches.where(sizes[-1] < least, points, best)
-                least = np.minimum(least, sizes[-1])
+                moved[~target.fooled(points)] = math.inf
+                best, least = searches.where(moved < least, points, best), np.minimum(least, moved)
+                sizes.append(np.where(target.tied, 0.0, moved))
             classes.append(target.classes(best))
-        found.append(batch)
         examples.append(best)
     result = AttackResult(
-        certification.certificate_of(function, found),
+        certification.certificate_of(function, proven) if function else None,
         {name: np.concatenate(sizes) for name, sizes in distances.items()},
         np.concatenate(examples),
         np.concatenate(classes),
+        np.concatenate(predictions),
+        np.concatenate(truths) if truths else None,
     )
     if (result.distances < result.radii).any():
         raise RefutedCertificateError(result, places)

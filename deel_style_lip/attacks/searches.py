@@ -8,12 +8,12 @@ import copy
 import math
 import os
 import types
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from keras import ops
 
+from deel_style_lip.attacks.classifier import Classifier
 from deel_style_lip.backend import Tensor
 from deel_style_lip.linalg import scores
 
@@ -23,6 +23,7 @@ _LEAD = 8.0  # the prediction's lead in those coordinates, at which cross-entrop
 _REACH = 1000.0  # the half-width of the box that Foolbox asks for
 _ROUNDS = 8  # of the search over the radius of FGM and PGD
 _HALVINGS = 16  # of the line from an input to its adversarial example
+_PROBES = 4  # runs that measure the rounding of the logits
 
 Bounds = tuple[float, float] | None
 
@@ -30,32 +31,38 @@ Bounds = tuple[float, float] | None
 class Target:
     """A batch of inputs under attack.
 
+    A rival class counts as having won only by a margin that rounding cannot undo, since a model
+    rounds differently in a batch of another size.
+
     Args:
-        logits: the model.
-        inputs, predictions: what is attacked.
+        model, inputs, predictions: what is attacked.
         bounds: the lowest and highest value that an input may take, if there are any.
+
+    Attributes:
+        tied: for each input, whether a rival's logit equals that of the prediction.
     """
 
     def __init__(
-        self,
-        logits: Callable[[Tensor], Tensor],
-        inputs: np.ndarray,
-        predictions: np.ndarray,
-        bounds: Bounds,
+        self, model: Classifier, inputs: np.ndarray, predictions: np.ndarray, bounds: Bounds
     ) -> None:
-        self._logits, self.inputs, self.predictions = logits, inputs, predictions
+        self._model, self.inputs, self.predictions = model, inputs, predictions
         self._bounds = bounds
         self._origin = ops.convert_to_tensor(inputs)
         self.size = inputs[0].size
+        logits = self._results(inputs)[0]
+        self._own = (np.arange(logits.shape[1]) == predictions[:, None]).astype(logits.dtype)
 
         def lead(x: Tensor) -> Tensor:
-            z = scores.per_class(logits(x))
-            return scores.lead(ops.one_hot(predictions, z.shape[1], dtype=z.dtype), z)
+            return scores.lead(self._own, model.run(x)[0])
 
         leads = np.abs(_array(lead(self._origin)))
+        self.tied = leads == 0
         slopes = lengths(_array(ops.grad(lead)(self._origin)))
         sizes = lengths(inputs)
         typical = np.sqrt(np.mean(sizes**2)) or 1.0
+        margins = np.maximum(self._margins(logits), self.tied * slopes * 1e-6 * typical)
+        self._handicap = self._own * margins.astype(logits.dtype)[:, None]
+        leads += 2 * margins
         with np.errstate(divide="ignore", invalid="ignore"):  # where the model is flat
             distances = np.nan_to_num(leads / slopes, nan=typical, posinf=typical)
         self.units = np.clip(distances, 1e-6 * typical, 10 * (typical + np.median(distances)))
@@ -75,17 +82,35 @@ class Target:
         return points if self._bounds is None else ops.clip(points, *self._bounds)
 
     def scores(self, offsets: Tensor) -> Tensor:
-        z = scores.per_class(self._logits(self.points(offsets)))
+        # Twice the margin, since an attack can stall on the very boundary that it aims at.
+        z = self._model.run(self.points(offsets))[0] + 2 * self._handicap
         # Without the shift, the cast could merge two scores that differ.
         z = z - ops.stop_gradient(ops.max(z, axis=1, keepdims=True))
-        return ops.cast(z * self._gains.astype(self.inputs.dtype)[:, None], "float32")
+        return ops.cast(z * self._gains.astype(self._own.dtype)[:, None], "float32")
 
     def classes(self, points: Any) -> np.ndarray:
-        z = _array(scores.per_class(self._logits(ops.convert_to_tensor(points))))
-        return np.where(np.isfinite(z).all(axis=1), z.argmax(axis=1), self.predictions)
+        """The model's prediction, where that is clearly another than at the input."""
+        logits, final = self._results(points)
+        clear = (logits + self._handicap).argmax(axis=1) != self.predictions
+        clear &= np.isfinite(logits).all(axis=1)
+        return np.where(clear, final.argmax(axis=1), self.predictions)
 
     def fooled(self, points: Any) -> np.ndarray:
         return self.classes(points) != self.predictions
+
+    def _results(self, points: Any) -> list[np.ndarray]:
+        return [_array(y) for y in self._model.run(ops.convert_to_tensor(points))]
+
+    def _margins(self, logits: np.ndarray) -> np.ndarray:
+        """Several times the logits' rounding. A change in an input's last digit draws that anew."""
+        unit, rng = self._model.rounding, np.random.default_rng(0)
+        noise = unit * np.abs(logits).max(axis=1)
+        for _ in range(_PROBES):
+            nearby = self.inputs * (1 + unit * rng.choice([-1, 1], self.inputs.shape[1:]))
+            changes = self._results(nearby.astype(self.inputs.dtype))[0] - logits
+            noise = np.fmax(noise, np.abs(changes).max(axis=1))
+        # Sums of 16-bit numbers are mostly taken in float32, so their order matters less.
+        return (8 if unit < 1e-6 else 2) * np.maximum(noise, np.median(noise))
 
 
 def nearest(name: str, target: Target, effort: float) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A `predict` that derives each effective kernel once, instead of once for each batch."""
 
+import contextlib
 import contextvars
 import inspect
 from collections.abc import Callable
@@ -18,6 +19,22 @@ _predicting: contextvars.ContextVar[tuple[Any, list[Tensor]]] = contextvars.Cont
 def held_kernel(layer: keras.Layer) -> Tensor | None:
     """The layer's effective kernel, if the step that is being traced is handed it."""
     return _kernels.get({}).get(id(layer))
+
+
+def kernels_of(model: keras.Layer) -> dict[int, Tensor]:
+    """The present effective kernel of each layer that has one, for `holding`."""
+    with tracing.custom_ops(False):
+        return {id(layer): layer.effective_kernel() for layer in _with_kernels(model)}
+
+
+def holding(kernels: dict[int, Tensor]) -> contextlib.AbstractContextManager[None]:
+    """Makes the layers that are called inside use these kernels."""
+    return tracing.setting(_kernels, kernels)
+
+
+def _with_kernels(model: keras.Layer) -> list[Any]:
+    ours = [layer for layer in internals.all_layers(model) if isinstance(layer, LipschitzLayer)]
+    return [layer for layer in ours if layer.built and layer.has_kernel]
 
 
 class HoldsKernels:
@@ -49,9 +66,7 @@ class _Step:
 
     def __init__(self, model: keras.Model, usual: Callable[[Any], Any]) -> None:
         self._model, self._usual = model, usual
-        layers = internals.all_layers(model)
-        ours = [layer for layer in layers if isinstance(layer, LipschitzLayer) and layer.built]
-        self._layers: list[Any] = [layer for layer in ours if layer.has_kernel]
+        self._layers = _with_kernels(model)
         self._derive = backend.graph_function(self._derived)
         self._run = backend.graph_function(self._held, xla=bool(model.jit_compile))
 
@@ -69,5 +84,5 @@ class _Step:
 
     def _held(self, batch: Any, kernels: list[Tensor]) -> Any:
         held = dict(zip(map(id, self._layers), kernels, strict=True))
-        with tracing.setting(_kernels, held), tracing.custom_ops(True):
+        with holding(held), tracing.custom_ops(True):
             return trainer_hooks.predict_step(self._model)(batch)

@@ -79,3 +79,83 @@ def test_a_model_that_no_attack_can_change():
 def test_what_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         attack(functional(layers.Dense(2)), np.full((1, 4), 2), **options)
+
+
+class Swirl(keras.Layer):
+    """It has no rule, and its config cannot rebuild it."""
+
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def call(self, x):
+        return self.function(x)
+
+
+class Subclassed(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.head = layers.Dense(3, "softmax")
+
+    def call(self, x):
+        return self.head(keras.ops.tanh(x))
+
+
+def stack(*middle, outputs=3, activation=None, dtype=None):
+    ends = layers.Dense(64, "relu", dtype=dtype), layers.Dense(outputs, activation, dtype=dtype)
+    return keras.Sequential([keras.Input((40,)), ends[0], *middle, ends[1]])
+
+
+MODELS = {
+    "stock": stack,
+    "ours": lambda: stack(lip.layers.SpectralDense(64), lip.layers.GroupSort2()),
+    "normalized": lambda: stack(layers.LayerNormalization(), activation="softmax"),
+    "custom": lambda: stack(Swirl(keras.ops.sin), outputs=1, activation="sigmoid"),
+    "subclassed": Subclassed,
+    "float16": lambda: stack(dtype="mixed_float16", activation="softmax"),
+    "bfloat16": lambda: stack(dtype="mixed_bfloat16"),
+}
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_examples_fool_the_users_own_model_at_any_batch_size(name, rng):
+    model, x = MODELS[name](), normal(rng, 200, 40)
+
+    def predicted(x, batch_size):
+        outputs = model.predict(x, batch_size, verbose=0).astype("float32")
+        return outputs.argmax(axis=1) if outputs.shape[1] > 1 else outputs[:, 0] > 0.5
+
+    y = predicted(x, 200)
+    result = attack(model, x, y, attacks=["deepfool", "pgd"], effort=0.5)
+    assert (result.certificate is not None) == (name in ("stock", "ours"))
+    assert result.attacked_accuracy(0) > 0.98 and result.attacked_accuracy(100) == 0
+    assert (result.radii <= result.distances).all() and "median attack" in repr(result)
+    for batch_size in (1, 7, 32, 200):
+        assert (predicted(result.examples, batch_size) != y).all()
+    assert np.mean(predicted(x + 0.5 * (result.examples - x), 200) == y) > 0.8  # and are near
+
+
+@pytest.mark.parametrize("name", ["deepfool", "fgm", "pgd", "cw"])
+def test_tied_logits_are_at_distance_zero(name):
+    x = np.array([[1, 1, 0], [0, 0, 0], [0, 2, 2], [3, 1, 0]], "float32")
+    result = attack(functional(layers.Identity(), (3,)), x, attacks=name)
+    np.testing.assert_allclose(result.distances, [0, 0, 0, np.sqrt(2)], rtol=0.05)
+    np.testing.assert_allclose(result.examples[:3], x[:3], atol=1e-3)
+    assert (result.examples.argmax(axis=1) != x.argmax(axis=1)).all()
+
+
+def test_a_model_that_only_runs_eagerly():
+    model = functional(layers.Identity(name="no scope name"), (2,))
+    assert attack(model, [[3.0, 1.0]], attacks="fgm").distances == pytest.approx(2**0.5, 1e-3)
+
+
+def test_outputs_that_show_no_decision_are_refused(rng):
+    hidden = functional(Swirl(lambda x: 1 / (1 + keras.ops.exp(x[:, :1]))))
+    with pytest.raises(ValueError, match="may be a probability"):
+        attack(hidden, normal(rng, 5, 4))
+    with pytest.raises(ValueError, match="returns NaN"):
+        attack(functional(Swirl(keras.ops.sqrt)), -np.ones((1, 4)))
+    regressor = functional(layers.LayerNormalization())
+    regressor.compile(loss="mse")
+    with pytest.raises(ValueError, match="loss for regression"):
+        attack(regressor, normal(rng, 5, 4))
