@@ -1,5 +1,6 @@
 """Layers whose Lipschitz constant is known."""
 
+from deel_style_lip.core.layer import LipschitzLayer as LipschitzLayer
 from deel_style_lip.layers import unconstrained as unconstrained
 from deel_style_lip.layers.activations import Abs, ConstPReLU, CReLU, Householder, PReLUlip
 from deel_style_lip.layers.centering import BatchCentering, LayerCentering

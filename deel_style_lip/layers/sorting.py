@@ -65,6 +65,8 @@ class GroupSort2(_Sort):
     """
 
     def __init__(self, data_format: str | None = None, **kwargs: Any) -> None:
+        if (n := kwargs.pop("n", 2)) != 2:  # deel-lip's config has it
+            raise ValueError(f"{type(self).__name__} sorts pairs. For `n={n}`, use `GroupSort`.")
         super().__init__(2, data_format, **kwargs)
 
 
@@ -82,4 +84,5 @@ class FullSort(_Sort):
     """
 
     def __init__(self, data_format: str | None = None, **kwargs: Any) -> None:
+        kwargs.pop("n", None)  # deel-lip's config has the channel count
         super().__init__(None, data_format, **kwargs)

@@ -26,7 +26,7 @@ def around(layer, shape):
 
 
 def test_every_public_layer_has_examples():
-    public = {n for n, v in vars(lip.layers).items() if isinstance(v, type)}
+    public = {n for n, v in vars(lip.layers).items() if isinstance(v, type)} - {"LipschitzLayer"}
     assert public == set(lip.layers.__all__) == set(EXAMPLES)
 
 
