@@ -49,11 +49,10 @@ def inference(network: str) -> None:
         compare(f"predict, 10,000 images at batch {size}", ours, "the export", theirs)
     compare("certify, 10,000 images", milliseconds(lip.certify, model, x), "that predict", ours)
     one = milliseconds(model.predict_on_batch, x[:1], repeats=30)
-    for name, certify in [
-        ("certify", lambda x: lip.certify(model, x)),
-        ("Certifier", lip.Certifier(model)),
-    ]:
-        compare(f"{name}, one image", milliseconds(certify, x[:1]), "predict_on_batch", one)
+    compare("certify, one image", milliseconds(lip.certify, model, x[:1]), "predict_on_batch", one)
+    compare(
+        "Certifier, one image", milliseconds(lip.Certifier(model), x[:1]), "predict_on_batch", one
+    )
     print(f"  lipschitz_bound: {milliseconds(lip.lipschitz_bound, model):.0f} ms")
     with tempfile.TemporaryDirectory() as folder:
         export = milliseconds(

@@ -34,8 +34,10 @@ from deel_style_lip.certificates.estimates import (
 from deel_style_lip.certificates.proof import lipschitz_bound
 from deel_style_lip.certificates.singular_values import SingularValues, singular_values
 from deel_style_lip.core.layer import Gain, LipschitzLayer
+from deel_style_lip.dro.verifiable import VerifiableModel
 from deel_style_lip.export.converters import export_litert, export_onnx
 from deel_style_lip.export.saved_model import export_saved_model
+from deel_style_lip.model import vanillaModel as vanillaModel
 from deel_style_lip.program.lowering import UnboundedError
 from deel_style_lip.program.rules import register_rule
 from deel_style_lip.program.stock_model import vanilla_export
@@ -43,6 +45,8 @@ from deel_style_lip.report import Report, audit
 from deel_style_lip.training.containers import Model, Sequential
 from deel_style_lip.training.resuming import resumable_fit
 from deel_style_lip.user_io.loading import load_model
+from deel_style_lip.verification.result import Verification
+from deel_style_lip.verification.verifying import check_proofs, verify
 
 __version__ = importlib.metadata.version("deel_style_lip")
 
@@ -59,11 +63,14 @@ __all__ = [
     "Sequential",
     "SingularValues",
     "UnboundedError",
+    "VerifiableModel",
+    "Verification",
     "activations",
     "attacks",
     "audit",
     "callbacks",
     "certify",
+    "check_proofs",
     "constraints",
     "dro",
     "estimate_convolution_factor",
@@ -89,4 +96,5 @@ __all__ = [
     "testing",
     "transport",
     "vanilla_export",
+    "verify",
 ]

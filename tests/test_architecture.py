@@ -12,7 +12,7 @@ ROWS = [
     {"losses", "constraints", "regularizers"},
     {"layers"},
     {"certificates", "activations", "initializers"},
-    {"export", "callbacks", "attacks", "metrics", "testing"},
+    {"verification", "export", "callbacks", "attacks", "metrics", "testing"},
     {"training"},
     {"dro", "model", "models", "transport"},
     {"recipes", "report"},

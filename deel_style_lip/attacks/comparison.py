@@ -130,7 +130,7 @@ def attack_function(
     function: RadiusFunction, x: Any, y: Any, bounds: Bounds, places: Sequence[int]
 ) -> AttackResult:
     """`attack`, on what `function` certifies. An error names an input by its `places`."""
-    victim = Classifier(function.proof._model, "classes", function.proof.program)
+    victim = Classifier(function.proof.model, "classes", function.proof.program)
     return _attacked(victim, function, x, y, ATTACKS, bounds, 1.0, None, places)
 
 

@@ -51,6 +51,38 @@ def graph_function(function: Callable[..., T], xla: bool = False) -> Callable[..
     return tf.function(function, autograph=False, reduce_retracing=True, jit_compile=xla)
 
 
+def jitted(function: Callable[..., T], xla: bool) -> Callable[..., T]:
+    """A compiled function of any structures of tensors. JAX always uses XLA."""
+    if not TENSORFLOW:
+        return jax.jit(function)
+    return tf.function(function, autograph=False, reduce_retracing=not xla, jit_compile=xla)
+
+
+def gradient_with(function: Callable[[Tensor], tuple[Tensor, T]], x: Tensor) -> tuple[Tensor, T]:
+    """The gradient of the sum of a function's first result, and its second result."""
+
+    def total(inputs: Tensor) -> tuple[Tensor, T]:
+        value, other = function(inputs)
+        return ops.sum(value), other
+
+    if not TENSORFLOW:
+        return jax.grad(total, has_aux=True)(x)
+    with tf.GradientTape() as tape:
+        tape.watch(x)
+        value, other = total(x)
+    return tf.convert_to_tensor(tape.gradient(value, x, unconnected_gradients="zero")), other
+
+
+def rows_at(matrix: Tensor, indices: Tensor) -> Tensor:
+    """`ops.take` along the first axis, without its pass for negative indices."""
+    return tf.gather(matrix, indices) if TENSORFLOW else matrix[indices]
+
+
+def float64_allowed() -> contextlib.AbstractContextManager[Any]:
+    """JAX narrows float64 unless it is told not to."""
+    return contextlib.nullcontext() if TENSORFLOW else jax.enable_x64(True)
+
+
 def is_traced(tensor: Tensor) -> bool:
     """Whether the tensor stands for a value that only a compiled function will know."""
     return tf.is_symbolic_tensor(tensor) if TENSORFLOW else isinstance(tensor, jax.core.Tracer)
@@ -122,7 +154,7 @@ def in_float64(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
 
     The gradient is computed in the tensors' own type, which is several times faster.
     """
-    with contextlib.nullcontext() if TENSORFLOW else jax.enable_x64(True):
+    with float64_allowed():
         wide = [ops.cast(ops.stop_gradient(x), "float64") for x in tensors]
         exact = ops.cast(function(*wide), tensors[0].dtype)
     if TENSORFLOW:

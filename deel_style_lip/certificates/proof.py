@@ -24,12 +24,12 @@ class Proof:
         float32: whether a model that computes in 16 bits stands for its float32 export.
 
     Attributes:
-        subject: what the claims are about.
+        model, subject: what the claims are about, and its name.
     """
 
     def __init__(self, model: keras.Layer, float32: bool = False) -> None:
         self.program = lowering.lower(model)
-        self.subject, self._model = repr(model.name), model
+        self.subject, self.model = repr(model.name), model
         if self.program.low_precision and not float32:
             raise ValueError(
                 f"Layer {self.program.low_precision!r} computes in 16 bits, whose rounding no "
@@ -38,7 +38,7 @@ class Proof:
                 "`certify` (--float32 in the command)."
             )
         if self.program.low_precision:
-            self.subject, self._model = (
+            self.subject, self.model = (
                 f"the float32 export of {self.subject}",
                 vanilla_export(model),
             )
@@ -54,13 +54,13 @@ class Proof:
     def compare_once(self, inputs: list[np.ndarray]) -> None:
         """Checks the program against the live model, unless that is done already."""
         if not self._compared:
-            comparison.compare(self._model, self.program, self.allowance, inputs)
+            comparison.compare(self.model, self.program, self.allowance, inputs)
             self._compared = True
 
     def compare_on(self, samples: Any = None) -> list[np.ndarray]:
         """`compare_once` on a user's samples, or on random ones. It returns those that it used."""
         if samples is None:
-            inputs = comparison.trial_inputs(self.program, self._model)
+            inputs = comparison.trial_inputs(self.program, self.model)
         else:
             sources = self.program.inputs
             pairs = zip([samples] if len(sources) == 1 else samples, sources, strict=True)
@@ -71,7 +71,7 @@ class Proof:
 
     def check_predict(self) -> None:
         """Refuses a model whose `predict` may not be its `call`."""
-        model = self._model
+        model = self.model
         if replaced := _PREDICTING & {*classes.overridden(model), *classes.patched(model)}:
             raise lowering.UnboundedError(
                 f"Model {model.name!r} replaces `{replaced.pop()}`, so what it predicts is not "

@@ -83,10 +83,14 @@ class Spool:
             close()
 
     def __getitem__(self, places: np.ndarray) -> np.ndarray:
-        if self._array is not None:
-            return self._array[places]
         # Mapped anew each time, since the pages that a map has read count as the process's memory.
-        return np.asarray(np.memmap(self._file, self._dtype, "r", shape=self.shape)[places])
+        return np.asarray(self.whole()[places])
+
+    def whole(self) -> np.ndarray:
+        """All the samples, read-only."""
+        if self._array is not None:
+            return self._array
+        return np.memmap(self._file, self._dtype, "r", shape=self.shape)
 
 
 def _check_room(folder: str, size: int) -> None:

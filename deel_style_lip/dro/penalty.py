@@ -80,21 +80,31 @@ class Penalty:
         sizes, vectors = self._norms(vectors, iterations)
         body, slope = self._program, objective.slope(outputs)
         if self._form == "pairwise" and isinstance(objective, objectives.Margin) and self._head:
-            body = body.until(*dict(body.by_call())[self._head.call][0].inputs)
-            slope = _widest_pair(self._head.kernel(), objective.zero_rival)
+            body, slope = self._body, _widest_pair(self._head.kernel(), objective.zero_rival)
         if self._form == "sum":
             used = [sizes[factor] for call, _ in body.by_call() for factor in self._factors[call]]
             slope *= ops.mean(ops.stack(used) ** len(used)) if used else 1.0
             sizes = dict.fromkeys(sizes, 1.0)
+        return ops.cast(self._product(body, sizes) * slope, keras.config.floatx()), vectors
 
+    def body(self, vectors: list[Any], iterations: int) -> tuple[Any, Tensor | None, list[Tensor]]:
+        """The constant before any last dense layer, that layer's kernel, and the next vectors."""
+        sizes, vectors = self._norms(vectors, iterations)
+        return self._product(self._body, sizes), self._head and self._head.kernel(), vectors
+
+    @property
+    def _body(self) -> Program:
+        whole = self._program
+        return (
+            whole.until(*dict(whole.by_call())[self._head.call][0].inputs) if self._head else whole
+        )
+
+    def _product(self, part: Program, sizes: dict[_Factor, Any]) -> Any:
         def gain_of(call: Call) -> Gain | None:
             own = [sizes[factor] for factor in self._factors[call]]
             return Gain(math.prod(own)) if own else _present_gain(call)
 
-        whole = bounds.of_outputs(
-            body, bounds.propagate(body, targets.gains_by_call(body, gain_of))
-        )
-        return ops.cast(whole * slope, keras.config.floatx()), vectors
+        return bounds.of_outputs(part, bounds.propagate(part, targets.gains_by_call(part, gain_of)))
 
     def _norms(self, vectors: list[Any], iterations: int) -> tuple[dict[_Factor, Any], list[Any]]:
         """Those of all the kernels, from one call of the batched op."""

@@ -1,6 +1,5 @@
 """The worst shift of a batch, as a term of the loss."""
 
-import functools
 import math
 from typing import Any
 
@@ -9,7 +8,7 @@ import numpy as np
 from keras import ops
 
 from deel_style_lip import backend
-from deel_style_lip.backend import Tensor
+from deel_style_lip.backend import Tensor, internals
 from deel_style_lip.data import labels
 from deel_style_lip.dro import objectives
 from deel_style_lip.dro.label_costs import SOFT_LABELS, LabelCosts
@@ -21,21 +20,38 @@ _BISECTIONS = 16
 
 
 class Terms:
-    """What a `RobustModel` adds to the loss that it is compiled with."""
+    """What a wrapper adds to the loss that it is compiled with."""
 
     def __init__(
         self, model: keras.Layer, loss: Any, form: str, kappa: float, label_metric: Any
     ) -> None:
         whole = lowering.lower(model)
         if len(whole.outputs) > 1:
-            raise ValueError(f"A RobustModel trains one output, but {model.name!r} has more.")
+            raise ValueError(f"Robust training takes one output, but {model.name!r} has more.")
         self.objective = objectives.objective_of(loss, compiled=True)
         program, self.outputs = objectives.scored_program(self.objective, whole)
         self.squashed = program is not whole
         classes = max(self.outputs, 2) if isinstance(self.objective, objectives.Margin) else None
         self.costs = LabelCosts(kappa, label_metric, classes)
-        penalty = functools.partial(Penalty(program, form), self.objective, self.outputs)
-        self.slope = backend.without_autograph(lambda *args: penalty(*args))
+        penalty = Penalty(program, form)
+        self.slope = backend.without_autograph(lambda *a: penalty(self.objective, self.outputs, *a))
+        self.body = backend.without_autograph(lambda *a: penalty.body(*a))
+
+    def logits(self, y_pred: Any) -> Tensor:
+        """Those of the model's outputs, up to a shift that no softmax sees."""
+        outputs = backend.widened(y_pred)
+        if not self.squashed:
+            return outputs
+        if (exact := internals.logits_behind(y_pred)) is not None:
+            return backend.widened(exact)
+        least = float(np.finfo(backend.dtype_of(outputs)).tiny)
+        logits = ops.log(ops.maximum(outputs, least))
+        return logits if self.outputs > 1 else logits - ops.log(ops.maximum(1 - outputs, least))
+
+    def outputs_of(self, logits: Tensor) -> Tensor:
+        """What the compiled loss takes for these logits."""
+        squash = keras.activations.softmax if self.outputs > 1 else keras.activations.sigmoid
+        return squash(logits) if self.squashed else logits
 
     def worst_shift(self, slope: Tensor, rho: float, y: Any, y_pred: Any, weights: Any) -> Tensor:
         """The most that a mean cost of `rho` can add to the batch's mean loss."""
@@ -45,11 +61,7 @@ class Terms:
         slope *= heaviest  # a weight moves with its sample, so the heaviest is the one to move
         if self.costs.fixed:
             return rho * slope
-        logits = backend.widened(y_pred)
-        if self.squashed:
-            least = float(np.finfo(backend.dtype_of(logits)).tiny)
-            odds = logits if self.outputs > 1 else ops.concatenate([1 - logits, logits], axis=1)
-            logits = ops.log(ops.maximum(odds, least))
+        logits = self.logits(y_pred)
         truth = ops.cast(labels.decode(y, self.outputs, exclusive=True, soft=True)[0], logits.dtype)
         hard = ops.all(ops.equal(truth * (1 - truth), 0))
         if backend.is_traced(hard):

@@ -15,7 +15,7 @@ from deel_style_lip.layers.channelwise import ChannelsLayer
 from deel_style_lip.program.primitive_layer import PrimitiveLayer
 from deel_style_lip.program.primitives.affine import scaling
 from deel_style_lip.program.primitives.base import Primitive
-from deel_style_lip.program.primitives.piecewise import Halves, Leaky, PairReflection, Select
+from deel_style_lip.program.primitives.piecewise import ABS, Halves, Leaky, PairReflection
 
 
 @serializable
@@ -37,7 +37,7 @@ class Abs(PrimitiveLayer):
         return scaled(ops.where(inputs < 0, -inputs, inputs), self.k_coef_lip)
 
     def primitives(self, input_shape: Shape) -> list[Primitive]:
-        return [Select(ops.abs), *scaling(self.k_coef_lip)]
+        return [ABS, *scaling(self.k_coef_lip)]
 
     def compute_output_shape(self, input_shape: Shape) -> Shape:
         return tuple(input_shape)

@@ -1,5 +1,6 @@
 """The true class's score and its rivals', from logits and a `truth` of ones and zeros."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from keras import ops
 from deel_style_lip import backend
 from deel_style_lip.backend import Tensor
 
+_CLOSEST = 1e-3  # the distance below which two class vectors count as that far apart
 MOST_IN_A_TABLE = 1024  # classes, up to which all their pairs are held at once
 
 
@@ -46,3 +48,15 @@ def squared_distances(
     """
     squares = library.sum(chosen * chosen, axis=1)[:, None] + library.sum(vectors * vectors, axis=0)
     return squares * (1 + slack) - 2 * library.matmul(chosen, vectors)
+
+
+def class_distances(truth: Tensor, kernel: Tensor | None) -> Any:
+    """‖w_y − wⱼ‖ for each sample and class, to train with. Without a kernel, w are orthonormal."""
+    if kernel is None:
+        return 1.0 if truth.shape[1] == 1 else math.sqrt(2)
+    kernel = ops.cast(kernel, truth.dtype)
+    chosen = ops.zeros_like(kernel[None, :, 0])  # one output is paired with 0
+    if truth.shape[1] > 1:
+        chosen = ops.matmul(truth, ops.transpose(kernel))
+    squares = squared_distances(chosen, kernel)
+    return ops.sqrt(ops.maximum(squares, _CLOSEST**2))

@@ -1,7 +1,6 @@
 """A loss on the very radii that `certify` proves."""
 
 import functools
-import math
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +15,6 @@ from deel_style_lip.linalg import scores
 from deel_style_lip.losses.base import LipschitzLoss
 from deel_style_lip.program import heads, walk
 from deel_style_lip.user_io import arguments
-
-_CLOSEST = 1e-3  # the distance below which two class vectors count as that far apart
 
 
 @serializable
@@ -77,7 +74,7 @@ class RadiusLoss(LipschitzLoss):
         return bound
 
     def per_sample(self, truth: Tensor, logits: Tensor) -> Tensor:
-        distances = self._value("lip_const") * _distances(truth, self._class_vectors())
+        distances = self._value("lip_const") * scores.class_distances(truth, self._class_vectors())
         truth, logits = scores.as_classes(truth, logits)
         radii = (scores.own(truth, logits)[:, None] - logits) / distances
         temperature = self._value("temperature")
@@ -100,18 +97,6 @@ class RadiusLoss(LipschitzLoss):
             stacklevel=2,
         )
         return None
-
-
-def _distances(truth: Tensor, kernel: Tensor | None) -> Any:
-    """‖w_y − wⱼ‖ for each sample and class."""
-    if kernel is None:
-        return 1.0 if truth.shape[1] == 1 else math.sqrt(2)
-    kernel = ops.cast(kernel, truth.dtype)
-    chosen = ops.zeros_like(kernel[None, :, 0])  # one output is paired with 0
-    if truth.shape[1] > 1:
-        chosen = ops.matmul(truth, ops.transpose(kernel))
-    squares = scores.squared_distances(chosen, kernel)
-    return ops.sqrt(ops.maximum(squares, _CLOSEST**2))
 
 
 def _class_accuracy(truth: Tensor, logits: Tensor) -> Tensor:

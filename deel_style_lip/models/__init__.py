@@ -1,7 +1,7 @@
 """Ready networks: the families that we recommend, and those of the hKR paper."""
 
 from deel_style_lip.models.adversarial import AdversarialSequential
-from deel_style_lip.models.families import convnet, mlp
+from deel_style_lip.models.families import convnet, mlp, relu_network
 from deel_style_lip.models.paper import ARCHITECTURES, METHODS, Architecture, from_paper
 
 __all__ = [
@@ -12,4 +12,5 @@ __all__ = [
     "convnet",
     "from_paper",
     "mlp",
+    "relu_network",
 ]

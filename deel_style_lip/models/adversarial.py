@@ -7,8 +7,8 @@ from keras import ops
 
 from deel_style_lip.backend import Tensor
 from deel_style_lip.core.layer import serializable
-from deel_style_lip.linalg import norms
 from deel_style_lip.training import containers
+from deel_style_lip.training.adversary import attacked
 from deel_style_lip.user_io import arguments
 
 
@@ -55,15 +55,4 @@ class AdversarialSequential(containers.Sequential):
 
     def _attacked(self, x: Tensor, y: Tensor) -> Tensor:
         x, loss = ops.cast(x, self.inputs[0].dtype), keras.losses.get(self.loss)
-        axes = tuple(range(1, len(x.shape)))
-
-        def lengths(v: Tensor) -> Tensor:
-            return ops.sqrt(ops.sum(ops.square(v), axis=axes, keepdims=True))
-
-        change = ops.zeros_like(x)
-        for _ in range(self.steps):
-            slope = ops.grad(lambda point: loss(y, self(point, training=False)))(x + change)
-            slope = slope / norms.peak(slope, axes)
-            change += 2.5 * self.epsilon / self.steps * slope / norms.nonzero(lengths(slope))
-            change = ops.stop_gradient(change / ops.maximum(lengths(change) / self.epsilon, 1))
-        return x + change
+        return attacked(lambda p: loss(y, self(p, training=False)), x, self.epsilon, self.steps)

@@ -94,7 +94,7 @@ def convnet(
     if len(sizes) > 3:
         raise ValueError(f"A convolution takes 1 to 3 spatial axes, but the input has {sizes}.")
     if stages is None:
-        stages = max(1, math.ceil(math.log2(max(sizes) / 8)))
+        stages = halvings(sizes)
     _add(model, *reshaping)
     convolution = getattr(layers, f"OrthoConv{len(sizes)}D")
     for stage in range(arguments.positive_integer("stages", stages)):
@@ -104,6 +104,49 @@ def convnet(
         _add(model, kernel, layers.GroupSort2("channels_last"))
     _add(model, *_pooling(model.output_shape[1:]))
     return _finished(model, classes, width, depth)
+
+
+def relu_network(
+    input_shape: Sequence[int],
+    classes: int,
+    *,
+    filters: int = 16,
+    stages: int = 0,
+    width: int = 256,
+    depth: int = 1,
+    data: np.ndarray | Rows | None = None,
+    metadata: dict[str, Any] | None = None,
+) -> Sequential:
+    """Stock layers with no constraint, to train with `VerifiableModel` and prove with `verify`.
+
+    Args:
+        filters: the channels of the first convolution. Each further one has twice as many.
+        stages: the number of convolutions, each of size 4 at stride 2 and followed by ReLU.
+        input_shape, classes, width, depth, data, metadata: as for `convnet`.
+
+    >>> relu_network((8, 8), 3, stages=1, width=8).output_shape
+    (None, 3)
+    """
+    model, stock = _started(input_shape, data, metadata, "relu_network"), keras.layers
+    shape, reshaping = as_map(model.input_shape[1:])
+    if stages or (math.prod(shape) > _MOST_FEATURES and len(model.input_shape) > 2):
+        _add(model, *reshaping)
+        for stage in range(arguments.positive_integer("stages", stages, least=0)):
+            kind, channels = (
+                getattr(stock, f"Conv{len(shape) - 1}D"),
+                min(filters << stage, _WIDEST_MAP),
+            )
+            model.add(kind(channels, 4, 2, "same", "channels_last", activation="relu"))
+        _add(model, *_pooling(model.output_shape[1:]))
+    hidden = range(arguments.positive_integer("depth", depth, least=0))
+    dense = [stock.Dense(width, "relu") for _ in hidden]
+    _add(model, stock.Flatten(data_format="channels_last"), *dense, stock.Dense(classes))
+    return model
+
+
+def halvings(sizes: Sequence[int]) -> int:
+    """How many convolutions at stride 2 bring every size down to 8 or less."""
+    return max(1, math.ceil(math.log2(max(sizes) / 8)))
 
 
 def _started(

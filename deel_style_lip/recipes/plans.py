@@ -11,7 +11,7 @@ from deel_style_lip.data.rows import Rows
 from deel_style_lip.models import families
 from deel_style_lip.user_io import arguments
 
-RECIPES = ("quick", "best", "paper")
+RECIPES = ("quick", "best", "verified", "paper")
 
 _BATCH_SIZE, _SMALLEST_BATCH = 256, 4
 _VALUES_PER_BATCH = 2**23  # large samples come in smaller batches, to bound the memory
@@ -25,12 +25,14 @@ class Plan:
     """Everything that decides a training run. Change it with `dataclasses.replace`.
 
     Attributes:
-        network: `"mlp"`, `"convnet"`, or one of the paper's architectures, under hKR.
-        width, depth: of the dense layers of the first two.
-        learning_rate: Adam's. For the first two it is the peak of a warm-up and a cosine decay.
-        aim, temperature: the `epsilon` and `temperature` of `RadiusLoss`, over the radius.
+        network: `"mlp"`, `"convnet"`, `"relu_network"`, or one of the paper's architectures.
+        width, depth: of the dense layers of the first three.
+        learning_rate: Adam's. For those it is the peak of a warm-up and a cosine decay.
+        aim, temperature: the `epsilon` and `temperature` of `RadiusLoss`, over the radius. For a
+            ReLU network, `aim` is the `epsilon` of `VerifiableModel`, over the radius.
         shifted: the share of the images that each epoch moves by one pixel.
         filters: the channels of a convnet's first stage.
+        stages, strength: a ReLU network's convolutions, and the `strength` of `VerifiableModel`.
     """
 
     network: str
@@ -43,6 +45,8 @@ class Plan:
     temperature: float = 0.25
     shifted: float = 0.0
     filters: int = 16
+    stages: int = 0
+    strength: float = 0.1
 
 
 def default_epsilon(x: np.ndarray | Rows) -> float:
@@ -77,6 +81,17 @@ def plan(x: np.ndarray | Rows, epsilon: float, recipe: str = "quick") -> Plan:
     quick = Plan("mlp", epochs(4500, 200), 0.01, batch_size, aim=aim, temperature=temperature)
     if recipe == "quick":
         return quick
+    if recipe == "verified":
+        return Plan(
+            "relu_network",
+            epochs(30_000, 400),
+            0.004,
+            batch_size,
+            depth=1 if image or signal else 2,
+            aim=float(np.interp(relative, [0.04, 0.2], [1.4, 1.0])),
+            shifted=0.3 if image else 0.0,
+            stages=families.halvings(sizes) if image or signal else 0,
+        )
     if (image or signal) and relative < _SMALL_RADIUS:
         return dataclasses.replace(
             quick,

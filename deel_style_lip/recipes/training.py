@@ -1,7 +1,6 @@
 """Carries out a plan: holds data out, builds the network, and trains it so that it can resume."""
 
 import dataclasses
-import functools
 import math
 import os
 import warnings
@@ -11,22 +10,18 @@ from typing import Any
 
 import keras
 
-from deel_style_lip import losses, models
 from deel_style_lip.certificates import rounding
 from deel_style_lip.certificates.certification import Certificate, certify
-from deel_style_lip.data import statistics
 from deel_style_lip.data.record import TrainingData
-from deel_style_lip.data.rows import Rows
-from deel_style_lip.models import families
 from deel_style_lip.recipes import plans
 from deel_style_lip.recipes.examples import Examples
+from deel_style_lip.recipes.networks import built
 from deel_style_lip.recipes.plans import Plan
 from deel_style_lip.training.containers import Sequential
 from deel_style_lip.training.resuming import BACKUP, resumable_fit
 from deel_style_lip.user_io import arguments
 
 _VALIDATION_SHARE, _MOST_HELD_OUT = 0.1, 2000
-_WARM_UP = 0.03  # the share of the steps
 _PROGRESS_CALLS = 10
 
 Progress = Callable[[int, int, Certificate], None]
@@ -107,7 +102,7 @@ def train(
 
     keras.utils.set_random_seed(seed)
     metadata = {**record.to_metadata(), **(metadata or {})}
-    model, trainer = _built(plan, x, examples.classes, epsilon, metadata)
+    model, trainer = built(plan, x, examples.classes, epsilon, metadata)
 
     def validated(count: int | None = None) -> Certificate:
         return certify(model, validation.x.subset(slice(count)), validation.y[:count], float32=True)
@@ -155,74 +150,3 @@ def _warn_of_an_offset(record: TrainingData, shape: tuple[int, ...], epsilon: fl
             "Subtract a constant from each feature that lies far from 0.",
             stacklevel=3,
         )
-
-
-def _built(
-    plan: Plan, x: Rows, classes: int, epsilon: float, metadata: dict[str, Any] | None
-) -> tuple[Sequential, Sequential]:
-    """The model, and a compiled one that trains its weights."""
-    shape = x.shape[1:]
-    if plan.network in models.ARCHITECTURES:
-        return _of_the_paper(plan, x, classes, epsilon, metadata)
-    builders = {
-        "mlp": models.mlp,
-        "convnet": functools.partial(models.convnet, filters=plan.filters),
-    }
-    family: Any = builders[arguments.one_of("network", plan.network, list(builders))]
-    model = family(shape, classes, width=plan.width, depth=plan.depth, data=x, metadata=metadata)
-    # The loss sees the units inside the model, so that nothing depends on those of the data.
-    stack = [keras.Input(shape), *_shifts(shape, plan.shifted), model]
-    trainer, radius = Sequential(stack, k_coef_lip=1 / model.k_coef_lip), epsilon / model.k_coef_lip
-    steps = plan.epochs * math.ceil(len(x) / plan.batch_size)
-    warm_up = math.ceil(_WARM_UP * steps)
-    rate = keras.optimizers.schedules.CosineDecay(
-        plan.learning_rate / 10,
-        max(steps - warm_up, 1),
-        warmup_target=plan.learning_rate,
-        warmup_steps=warm_up,
-    )
-    loss = losses.RadiusLoss(plan.aim * radius, temperature=plan.temperature * radius)
-    trainer.compile(keras.optimizers.Adam(rate), loss)
-    return model, trainer
-
-
-def _of_the_paper(
-    plan: Plan, x: Rows, classes: int, epsilon: float, metadata: dict[str, Any] | None
-) -> tuple[Sequential, Sequential]:
-    """Its learning rates are for pixels in [0, 1], so data far from that scale is brought to it."""
-    scale, shape = statistics.spread(x) / families.SPREAD, x.shape[1:]
-    unit = 1.0 if 1 / 32 < scale < 32 else families.nearest_power_of_two(scale)
-    network = models.from_paper(
-        plan.network,
-        epsilon=epsilon / unit,
-        input_shape=shape,
-        classes=classes,
-        learning_rate=plan.learning_rate,
-        metadata=metadata,
-    )
-    if unit == 1:
-        return network, network
-    stack = [keras.layers.Rescaling(1 / unit), *network.layers]
-    trainer = Sequential([keras.Input(shape), *stack])
-    trainer.compile(network.optimizer, network.loss)
-    return Sequential([keras.Input(shape), *stack], network.name, unit, metadata=metadata), trainer
-
-
-def _shifts(shape: tuple[int, ...], share: float) -> list[keras.Layer]:
-    """Layers that move this share of the images by one pixel, on one axis or both."""
-    if not arguments.fraction("shifted", share, zero=True):
-        return []
-    seen, reshaping = families.as_map(shape)
-    if len(seen) != 3:
-        raise ValueError(f"Only images can be shifted, but a sample has shape {shape}.")
-    first = bool(reshaping) and len(shape) == 3  # whether the channels are
-    # A move is uniform and is rounded, so each axis stays with a chance of 0.5 over the reach.
-    reach = 0.5 / math.sqrt(1 - share)
-    moving = keras.layers.RandomTranslation(
-        reach / seen[0],
-        reach / seen[1],
-        fill_mode="nearest",
-        interpolation="nearest",
-        data_format="channels_first" if first else "channels_last",
-    )
-    return [moving] if len(shape) == 3 else [*reshaping, moving, keras.layers.Reshape(shape)]

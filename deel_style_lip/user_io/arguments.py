@@ -29,6 +29,20 @@ def fraction(name: str, value: Any, *, zero: bool = False) -> float:
     return float(value)
 
 
+def value_range(name: str, value: Any) -> tuple[float, float] | None:
+    """Returns `None`, or the least and the greatest value that an input may take."""
+    if value is None:
+        return None
+    ends = np.ravel(np.asarray(value, object)).tolist()
+    if (
+        len(ends) != 2
+        or not all(isinstance(end, numbers.Real) for end in ends)
+        or not ends[0] < ends[1]
+    ):
+        raise ValueError(f"`{name}` must be two rising numbers, as (0, 1), but received {value!r}.")
+    return float(ends[0]), float(ends[1])
+
+
 def positive_integer(name: str, value: Any, least: int = 1) -> int:
     if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
         raise ValueError(

@@ -56,7 +56,29 @@ class Move(Select):
     permutes: bool = False
 
 
+@dataclasses.dataclass(frozen=True, eq=False)
+class Clip(Select):
+    """A `Select` that holds each entry between `low` and `high`, which may be infinite."""
+
+    low: Any = -math.inf
+    high: Any = math.inf
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Extreme(Select):
+    """A `Select` of the greatest or the least: along `axes`, in `windows`, or among its inputs.
+
+    Attributes:
+        windows: the size, the strides and the padding of a pooling, with the channels last.
+    """
+
+    greatest: bool = True
+    axes: tuple[int, ...] = ()
+    windows: tuple[Any, ...] = ()
+
+
 IDENTITY = Move(lambda x: x, permutes=True)
+ABS, NEGATIVE = Select(ops.abs), Select(ops.negative)
 
 
 def copying(copies: float) -> float:

@@ -8,7 +8,7 @@ from keras import ops
 from deel_style_lip.program.primitives import smooth
 from deel_style_lip.program.primitives.base import NoBound, Primitive, like
 from deel_style_lip.program.primitives.groups import Softmax
-from deel_style_lip.program.primitives.piecewise import IDENTITY, Leaky, Select
+from deel_style_lip.program.primitives.piecewise import ABS, IDENTITY, Clip, Leaky
 from deel_style_lip.program.rules.base import constant, rule, within_sample
 from deel_style_lip.program.walk import Call
 
@@ -16,19 +16,22 @@ from deel_style_lip.program.walk import Call
 _function_rule = functools.partial(rule, options="activation")
 
 
-def _clipped(low: np.ndarray | float, high: np.ndarray | float) -> Select:
-    return Select(
-        lambda x: ops.maximum(ops.minimum(x, like(high, x)), like(low, x)), broadcasts=True
+def _clipped(low: np.ndarray | float, high: np.ndarray | float) -> Clip:
+    return Clip(
+        lambda x: ops.maximum(ops.minimum(x, like(high, x)), like(low, x)),
+        broadcasts=True,
+        low=low,
+        high=high,
     )
 
 
 _FIXED: dict[str, Primitive] = {
     **smooth.FUNCTIONS,
-    "absolute": Select(ops.abs),
+    "absolute": ABS,
     "hard_tanh": _clipped(-1.0, 1.0),
     "linear": IDENTITY,
-    "relu": Select(ops.relu),
-    "relu6": Select(ops.relu6),
+    "relu": Clip(ops.relu, low=0.0),
+    "relu6": Clip(ops.relu6, low=0.0, high=6.0),
 }
 # As functions, these have their default parameters. As ops they have rules below.
 _DEFAULTS: dict[str, Primitive] = {
@@ -67,7 +70,7 @@ def _relu(call: Call) -> list[Primitive]:
     if not (high >= 0).all():
         raise NoBound("its `max_value` is negative")
     # The limit comes first, since a negative slope may pass it.
-    return [Select(lambda x: ops.minimum(x, like(high, x)), broadcasts=True), first]
+    return [Clip(lambda x: ops.minimum(x, like(high, x)), broadcasts=True, high=high), first]
 
 
 @rule("layers.LeakyReLU ops.LeakyRelu", "negative_slope")

@@ -9,7 +9,7 @@ from keras import KerasTensor, config, ops, tree
 from deel_style_lip.program.primitives import affine
 from deel_style_lip.program.primitives.affine import Scale, Sum
 from deel_style_lip.program.primitives.base import NoBound, Primitive, array
-from deel_style_lip.program.primitives.piecewise import IDENTITY, Select
+from deel_style_lip.program.primitives.piecewise import IDENTITY, NEGATIVE, Clip, Extreme, Select
 from deel_style_lip.program.rules.base import constant, rule, within_sample
 from deel_style_lip.program.walk import Call
 
@@ -81,7 +81,16 @@ def _extreme(call: Call) -> list[Primitive]:
     choose = ops.maximum if call.kind_name == "Maximum" else ops.minimum
     dtype = call.outputs[0].dtype if call.outputs[0].dtype == "float64" else "float32"
     fixed = [np.array(x, dtype) for x in _operands(call) if not isinstance(x, KerasTensor)]
-    return [Select(lambda *xs: functools.reduce(choose, [*xs, *fixed]), broadcasts=True)]
+
+    def chosen(*xs: Any) -> Any:
+        return functools.reduce(choose, [*xs, *fixed])
+
+    if not fixed:
+        return [Extreme(chosen, broadcasts=True, greatest=choose is ops.maximum)]
+    if len(fixed) > 1 or len(call.inputs) > 1:
+        return [Select(chosen, broadcasts=True)]
+    limits = (fixed[0], np.inf) if choose is ops.maximum else (-np.inf, fixed[0])
+    return [Clip(chosen, broadcasts=True, low=limits[0], high=limits[1])]
 
 
 @rule("ops.Multiply", arguments="x2")
@@ -101,7 +110,7 @@ def _divide(call: Call) -> list[Primitive]:
 
 @rule("ops.Negative")
 def _negative(call: Call) -> list[Primitive]:
-    return [Select(ops.negative)]
+    return [NEGATIVE]
 
 
 @rule("ops.Diff", "n axis")

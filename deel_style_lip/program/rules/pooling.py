@@ -11,7 +11,7 @@ from deel_style_lip.core.operators import borders
 from deel_style_lip.program import copies
 from deel_style_lip.program.primitives.averages import AveragePool, Reduction, Resize
 from deel_style_lip.program.primitives.base import NoBound, Primitive
-from deel_style_lip.program.primitives.piecewise import Move, Select, in_layout
+from deel_style_lip.program.primitives.piecewise import Extreme, Move, Select, in_layout
 from deel_style_lip.program.rules.base import rule, within_sample
 from deel_style_lip.program.walk import Call
 
@@ -27,7 +27,7 @@ def _max_pooling(call: Call) -> list[Primitive]:
     layer = call.operation
     geometry = layer.pool_size, layer.strides, layer.padding, "channels_last"
     readers = round(borders.window_overlap(layer.pool_size, layer.strides) ** 2)
-    pooling = Select(lambda x: ops.max_pool(x, *geometry), readers)
+    pooling = Extreme(lambda x: ops.max_pool(x, *geometry), readers, windows=geometry[:3])
     return in_layout(layer.data_format, call.inputs[0].shape, [pooling])
 
 
@@ -42,7 +42,7 @@ def _average_pooling(call: Call) -> list[Primitive]:
 def _global_pooling(call: Call) -> list[Primitive]:
     axes, keepdims = _spatial_axes(call), call.operation.keepdims
     if "Max" in call.kind_name:
-        return [Select(functools.partial(ops.max, axis=axes, keepdims=keepdims))]
+        return [Extreme(functools.partial(ops.max, axis=axes, keepdims=keepdims), axes=axes)]
     return [Reduction(axes, keepdims, 1)]
 
 
@@ -55,8 +55,10 @@ def _sum(call: Call) -> list[Primitive]:
 @rule("ops.Max ops.Min", "axis keepdims initial")
 @rule("ops.Sort", "axis")
 def _selection(call: Call) -> list[Primitive]:
-    within_sample(call, call.operation.axis)
-    return [Select(copies.copied(call))]
+    axes = within_sample(call, call.operation.axis)
+    if call.kind_name == "Sort" or call.operation.initial is not None or not axes:
+        return [Select(copies.copied(call))]
+    return [Extreme(copies.copied(call), greatest=call.kind_name == "Max", axes=axes)]
 
 
 @rule("layers.UpSampling{}D", "size data_format interpolation")

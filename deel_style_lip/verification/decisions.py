@@ -1,0 +1,145 @@
+"""Decides one batch of inputs, and spends work only where the cheaper steps leave a doubt."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable
+
+import numpy as np
+
+from deel_style_lip.verification.attack import Attack, Found
+from deel_style_lip.verification.checker import Multipliers
+from deel_style_lip.verification.prover import Claim, Prover
+
+_JUST_ABOVE = 1 + 2.0**-40  # a radius holds below itself, and `epsilon` is to be included
+_RIVALS_FOR_THE_NEAREST = 9
+_MOST_PAIR_VALUES = 2**24  # of the attack's points that are held at once
+_FIRST_SHARE = 0.9  # of the distance of the best attack, where the search for a radius starts
+
+
+@dataclasses.dataclass(frozen=True)
+class Tools:
+    """What all batches share.
+
+    Attributes:
+        prover: returns that for an input of this size. It is built only if it is needed.
+        deadline: by `time.monotonic`, after which nothing more is attacked or proven.
+        on_proof, on_round: called with each proof, and after each round of the search.
+    """
+
+    attack: Attack
+    prover: Callable[[np.ndarray], Prover]
+    deadline: float
+    on_proof: Callable[[Claim, Multipliers], None]
+    on_round: Callable[[], None]
+
+
+class Decisions:
+    """What is known of a batch so far.
+
+    Args:
+        x, predictions: the inputs, and the model's classes for them.
+        radii: for each input and class, the radius within which that class cannot win.
+        worth_proving: the inputs on which to spend the bound.
+
+    Attributes:
+        radii, distances, examples: as they stand.
+    """
+
+    def __init__(
+        self,
+        tools: Tools,
+        x: np.ndarray,
+        predictions: np.ndarray,
+        radii: np.ndarray,
+        worth_proving: np.ndarray,
+    ) -> None:
+        self._tools, self._x, self._predictions, self._worth = tools, x, predictions, worth_proving
+        self.radii, self.distances, self.examples = (
+            radii.copy(),
+            np.full(len(x), math.inf),
+            x.copy(),
+        )
+        self._rivals = np.arange(radii.shape[1]) != predictions[:, None]
+
+    def decide(self, targets: np.ndarray, hardest_only: bool = False) -> np.ndarray:
+        """Tries to prove or refute each input at its radius. Returns whether all that it tried held."""
+        doubtful = self._rivals & (self.radii <= targets[:, None]) & (targets > 0)[:, None]
+        doubtful &= (self.distances > targets)[:, None]
+        tried, claims = np.zeros_like(doubtful), []
+        # As many inputs at a time as the points of all their rivals leave room for.
+        groups = np.cumsum(doubtful.sum(axis=1)) * self._x[0].size // _MOST_PAIR_VALUES
+        for group in np.unique(groups):
+            inputs, rivals = np.nonzero(doubtful & (groups == group)[:, None])
+            if not len(inputs) or time.monotonic() > self._tools.deadline:
+                continue
+            found = self._attack(inputs, rivals, targets[inputs], nearest=False)
+            # Each input's hardest rival comes first: if that fails, the others need no proof.
+            order = np.lexsort((found.leads, inputs))
+            places = np.arange(len(order)) - np.searchsorted(inputs, inputs[order])
+            claims = [
+                Claim(
+                    i,
+                    self._x[i],
+                    (self._predictions[i], j),
+                    targets[i] * _JUST_ABOVE,
+                    found.points[pair],
+                )
+                for place, pair in sorted(zip(places, order, strict=True))
+                for i, j in [(inputs[pair], rivals[pair])]
+                if self._worth[i]
+                and self.distances[i] > targets[i]
+                and not (place and hardest_only)
+            ]
+            for claim in claims:
+                tried[claim.index, claim.classes[1]] = True
+            if claims:
+                for claim, multipliers in self._tools.prover(self._x[0]).proofs(
+                    claims, self._tools.deadline, self._tools.on_round
+                ):
+                    self.radii[claim.index, claim.classes[1]] = claim.radius
+                    self._tools.on_proof(claim, multipliers)
+        failed = (tried if hardest_only else doubtful) & (self.radii <= targets[:, None])
+        return (self.distances > targets) & ~failed.any(axis=1)
+
+    def attack_nearest(self) -> None:
+        """Looks for the nearest example of each input, among its closest rivals."""
+        closest = np.argsort(np.where(self._rivals, self.radii, math.inf), axis=1, kind="stable")
+        for rivals in closest[:, : min(_RIVALS_FOR_THE_NEAREST, closest.shape[1] - 1)].T:
+            starts = self.radii[np.arange(len(rivals)), rivals]
+            inputs = np.flatnonzero(starts < self.distances)
+            if len(inputs) and time.monotonic() < self._tools.deadline:
+                typical = np.abs(self._x).max() or 1.0
+                starts = np.clip(starts, 1e-3 * typical, 1e6 * typical)
+                self._attack(inputs, rivals[inputs], starts[inputs], nearest=True)
+
+    def maximise_radii(self, rounds: int) -> None:
+        """Bisects on each input's hardest rival, and then proves the others at that radius."""
+        low = self.radii.min(axis=1)
+        unattacked = np.maximum(10 * low, np.abs(self._x).max())
+        high = np.minimum(
+            np.where(np.isinf(self.distances), unattacked, self.distances),
+            self.radii[~self._rivals],
+        )
+        start = low
+        for done in range(rounds):
+            targets = low + (0.5 if done else _FIRST_SHARE) * (high - low)
+            targets = np.where(self._worth & (high - low > 0.005 * high), targets, 0)
+            held = self.decide(targets, hardest_only=True)
+            low = np.where(held & (targets > 0), targets, low)
+            high = np.minimum(np.where(~held & (targets > 0), targets, high), self.distances)
+        for share in (1, 0.9, 0.7, 0.4):
+            targets = start + share * (np.minimum(low, self.distances) - start)
+            self.decide(np.where(self._worth & (targets > self.radii.min(axis=1)), targets, 0))
+
+    def _attack(
+        self, inputs: np.ndarray, rivals: np.ndarray, radii: np.ndarray, nearest: bool
+    ) -> Found:
+        x, classes = self._x[inputs], np.stack([self._predictions[inputs], rivals], axis=1)
+        found = self._tools.attack(x, classes, radii, nearest)
+        distances = self._tools.attack.distances(x, found.points)
+        for pair in np.flatnonzero(found.won):
+            if distances[pair] < self.distances[inputs[pair]]:
+                self.distances[inputs[pair]] = distances[pair]
+                self.examples[inputs[pair]] = found.points[pair]
+        return found
