@@ -12,10 +12,11 @@ import numpy as np
 from keras import ops
 
 from deel_style_lip import backend
-from deel_style_lip.backend import Tensor, tracing
+from deel_style_lip.backend import Tensor, internals, tracing
 from deel_style_lip.certificates.rounding import Allowance
 from deel_style_lip.program import lowering, walk
 from deel_style_lip.program.lowering import UnboundedError
+from deel_style_lip.program.primitives.groups import Softmax
 from deel_style_lip.program.steps import Program, Step, Value
 
 _MOST_SAMPLES = 4
@@ -61,8 +62,12 @@ def compare(
     samples = [ops.convert_to_tensor(_with_neighbours(x[:count])) for x in inputs]
     with backend.full_precision(), tracing.custom_ops(False):
         tensors = program.interpret(samples, _checking_shapes)
-        live = keras.tree.flatten(_as_predict_runs(model, program, samples))
-        pairs = zip(program.outputs, live, strict=True)
+        live, logits = _as_predict_runs(model, program, samples)
+        pairs = list(zip(program.outputs, live, strict=True))
+        # A softmax can hide a difference of any size, so its input is compared too.
+        last = program.producers.get(program.outputs[0])
+        if logits is not None and last and isinstance(last.primitive, Softmax):
+            pairs.append((last.inputs[0], logits))
         if all(_agree(allowance, tensors, value, found) for value, found in pairs):
             return
         for call in _differing_calls(program, allowance, tensors):
@@ -100,7 +105,8 @@ def _as_predict_runs(model: keras.Layer, program: Program, inputs: list[Tensor])
     """TensorFlow rewrites the patterns in which branches meet, so those run as a graph."""
 
     def run(*tensors: Tensor) -> Any:
-        return walk.at_inference(model, *tensors)
+        outputs = keras.tree.flatten(walk.at_inference(model, *tensors))
+        return outputs, internals.logits_behind(outputs[0])
 
     with_xla = isinstance(model, keras.Model) and bool(model.jit_compile)
     as_graph = backend.TENSORFLOW and (with_xla or any(len(s.inputs) > 1 for s in program.steps))

@@ -26,7 +26,7 @@ class Rivals(NamedTuple):
 
     Attributes:
         radii: within which that class cannot win.
-        error, growth: at a distance r, rounding changes the lead over it by at most error + r·growth.
+        error, growth: at a distance r, rounding moves the lead over it by error + r·growth at most.
     """
 
     prediction: Tensor

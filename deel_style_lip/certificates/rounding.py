@@ -102,6 +102,8 @@ class Allowance:
         self.local[step] = local = local / (1 - feedback) if feedback < 1 else local + math.inf
         largest = min(rounding.largest, _largest("float32" if rounding.single else dtype))
         self.overflow += local / (u * largest)
+        if math.isfinite(rounding.largest_error):
+            self.overflow += errors[0] / rounding.largest_error
         return [passed + self._constants.magnified[step] * local] * len(step.outputs)
 
     def _reordered(self, step: Step, own: np.ndarray) -> np.ndarray:

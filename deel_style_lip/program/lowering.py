@@ -170,6 +170,8 @@ class _Builder:
                 primitive = groups.Distributed(primitive, primitive.broadcasts)
             results = primitive.outputs([value.symbolic() for value in values])
             outputs = [Value(tuple(y.shape), y.dtype) for y in results]
+            if any(0 in y.shape for y in outputs):
+                raise NoBound("its output is empty")
             spread = _copies(values, outputs[0]) if primitive.broadcasts else 1
             self.steps.append(Step(primitive, tuple(values), tuple(outputs), call, spread))
             values = outputs

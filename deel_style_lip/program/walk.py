@@ -162,6 +162,8 @@ class _Walk:
             )
             return functools.reduce(lambda x, visit: visit(x), visits, args[0])
         call = self._autocast(call)
+        # A wrapper of integers casts its input to them, so it stays whole and is refused.
+        plain = plain and is_float_dtype(getattr(operation, "compute_dtype", "float32"))
         if (
             plain
             and type(operation) is keras.layers.Activation

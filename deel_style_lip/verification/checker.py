@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from deel_style_lip.verification.network import Anchor, Layer, Network, Segment
+from deel_style_lip.verification.units import Side, least, least_of_maxima
 
 _IDENTITY = (Segment(1.0),)
 _WIDENING = 2.0**-26  # of an interval, for the rounding of sums of up to 2²⁵ terms
@@ -52,14 +53,6 @@ class Ranges(NamedTuple):
 
     inner: list[tuple[Any, Any]]
     nodes: list[tuple[Any, Any]]
-
-
-class Side(NamedTuple):
-    """The term linear·v + ½·weight·(v − centre)², up to a constant, of a unit's input or output."""
-
-    linear: Any
-    weight: Any
-    centre: Any
 
 
 def lower_bound(
@@ -112,52 +105,21 @@ def least_terms(
     The search maximises this very function, in float32, with `keras.ops` as the `library`.
     """
     centre, squared_radius = ball
-    total = _least(_IDENTITY, ranges.nodes[0], Side(0.0, mu[0], centre), nodes[0], library)
+    total = least(_IDENTITY, ranges.nodes[0], Side(0.0, mu[0], centre), nodes[0], library)
     total -= mu[0][0] * squared_radius / 2
     for k, (layer, anchor) in enumerate(zip(layers, anchors, strict=True)):
+        if layer.group > 1:
+            total += least_of_maxima(layer, ranges.inner[k], inner[k], nodes[k + 1], library)
+            continue
         if anchor is None or not layer.is_opaque:
-            total += _least(
-                layer.segments(anchor), ranges.inner[k], inner[k], nodes[k + 1], library
-            )
+            total += least(layer.segments(anchor), ranges.inner[k], inner[k], nodes[k + 1], library)
             continue
         # ‖y − y*‖² ≤ K²‖z − z*‖² has the multiplier mu, and so z and y are free of each other.
         before = Side(0.0, -mu[k + 1] * layer.constant**2, anchor[0])
-        total += _least(_IDENTITY, ranges.inner[k], inner[k], before, library)
+        total += least(_IDENTITY, ranges.inner[k], inner[k], before, library)
         after = Side(0.0, mu[k + 1], anchor[1])
-        total += _least(_IDENTITY, ranges.nodes[k + 1], after, nodes[k + 1], library)
+        total += least(_IDENTITY, ranges.nodes[k + 1], after, nodes[k + 1], library)
     return total
-
-
-def _least(segments: Sequence[Segment], limits: Any, z: Side, y: Side, library: Any) -> Any:
-    """Sums, over the entries, the least of z's and y's terms on the segments within the limits.
-
-    On a segment they are a parabola. Between two lines y's term is concave, so least on one.
-    """
-    where, hold = library.where, getattr(library, "stop_gradient", lambda v: v)
-
-    def terms(at_z: Any, at_y: Any) -> Any:
-        dz, dy = at_z - z.centre, at_y - y.centre
-        return dz * (z.linear + z.weight * dz / 2) + dy * (y.linear + y.weight * dy / 2)
-
-    best: Any = None
-    for slope, intercept, start, end in segments:
-        low, high = library.maximum(limits[0], start), library.minimum(limits[1], end)
-        bend = z.weight + y.weight * slope**2
-        rise = z.linear + slope * (y.linear + y.weight * (slope * z.centre + intercept - y.centre))
-        vertex = library.minimum(
-            library.maximum(z.centre - rise / where(bend > 0, bend, 1.0), low), high
-        )
-        at_z = where(
-            bend > 0, vertex, where(rise + bend * ((low + high) / 2 - z.centre) > 0, low, high)
-        )
-        at_y = slope * at_z + intercept
-        found = where(low > high, math.inf, terms(at_z, at_y)), at_z, at_y
-        if best is not None:
-            # So written that NaN in either stays, and rejects the multipliers.
-            keep = (best[0] <= found[0]) | library.isnan(best[0])
-            found = tuple(where(keep, old, new) for old, new in zip(best, found, strict=True))
-        best = found
-    return library.sum(terms(hold(best[1]), hold(best[2])), axis=0)
 
 
 def ranges_in(network: Network, region: Region, anchors: list[Anchor]) -> Ranges:
@@ -177,6 +139,7 @@ def ranges_in(network: Network, region: Region, anchors: list[Anchor]) -> Ranges
         low = np.maximum(middle - half, centre - reach * (1 + _WIDENING)) - error
         high = np.minimum(middle + half, centre + reach * (1 + _WIDENING)) + error
         found.inner.append((low, high))
+        low, high = layer.greatest(low), layer.greatest(high)
 
         radius = affine.norm * radius + float(np.linalg.norm(error))
         radius += 0 if anchor is None else float(np.linalg.norm(centre - anchor[0]))
@@ -213,7 +176,8 @@ def _rounding(
                 np.vstack([sizes[k + 1], z * layer.constant]) ** 2
             )
         if not layer.is_opaque:
-            sizes[k + 1] = sizes[k + 1] + layer.constant * z
+            sizes[k + 1] = sizes[k + 1] + layer.constant * layer.greatest(z)
+        z = np.repeat(layer.greatest(z), layer.group, axis=0)
         total += np.sum(np.abs(given.g[k]) * z + np.abs(given.p[k]) * z**2)
         total += np.sum(np.abs(given.q[k]) * read**2)
     last = network.logits

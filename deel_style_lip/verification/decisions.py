@@ -2,14 +2,14 @@
 
 import dataclasses
 import math
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from deel_style_lip.verification.attack import Attack, Found
 from deel_style_lip.verification.checker import Multipliers
-from deel_style_lip.verification.prover import Claim, Prover
+from deel_style_lip.verification.judge import Claim
+from deel_style_lip.verification.prover import Prover
 
 _JUST_ABOVE = 1 + 2.0**-40  # a radius holds below itself, and `epsilon` is to be included
 _RIVALS_FOR_THE_NEAREST = 9
@@ -22,16 +22,15 @@ class Tools:
     """What all batches share.
 
     Attributes:
-        prover: returns that for an input of this size. It is built only if it is needed.
-        deadline: by `time.monotonic`, after which nothing more is attacked or proven.
-        on_proof, on_round: called with each proof, and after each round of the search.
+        provers: yields those for an input of this size, the cheapest first, each with its `split`.
+        goes_on: whether there is time for more work.
+        on_proof: called with each proof.
     """
 
     attack: Attack
-    prover: Callable[[np.ndarray], Prover]
-    deadline: float
+    provers: Callable[[np.ndarray], Iterator[tuple[bool, Prover]]]
+    goes_on: Callable[[], bool]
     on_proof: Callable[[Claim, Multipliers], None]
-    on_round: Callable[[], None]
 
 
 class Decisions:
@@ -63,44 +62,51 @@ class Decisions:
         self._rivals = np.arange(radii.shape[1]) != predictions[:, None]
 
     def decide(self, targets: np.ndarray, hardest_only: bool = False) -> np.ndarray:
-        """Tries to prove or refute each input at its radius. Returns whether all that it tried held."""
-        doubtful = self._rivals & (self.radii <= targets[:, None]) & (targets > 0)[:, None]
-        doubtful &= (self.distances > targets)[:, None]
-        tried, claims = np.zeros_like(doubtful), []
+        """Tries to prove or refute each input at its radius. Returns whether all it tried held."""
+        doubtful = self._rivals & (self.radii <= targets[:, None])
+        doubtful &= ((self.distances > targets) & (targets > 0))[:, None]
         # As many inputs at a time as the points of all their rivals leave room for.
         groups = np.cumsum(doubtful.sum(axis=1)) * self._x[0].size // _MOST_PAIR_VALUES
         for group in np.unique(groups):
             inputs, rivals = np.nonzero(doubtful & (groups == group)[:, None])
-            if not len(inputs) or time.monotonic() > self._tools.deadline:
+            if not len(inputs) or not self._tools.goes_on():
                 continue
             found = self._attack(inputs, rivals, targets[inputs], nearest=False)
             # Each input's hardest rival comes first: if that fails, the others need no proof.
             order = np.lexsort((found.leads, inputs))
-            places = np.arange(len(order)) - np.searchsorted(inputs, inputs[order])
-            claims = [
-                Claim(
-                    i,
-                    self._x[i],
-                    (self._predictions[i], j),
-                    targets[i] * _JUST_ABOVE,
-                    found.points[pair],
-                )
-                for place, pair in sorted(zip(places, order, strict=True))
-                for i, j in [(inputs[pair], rivals[pair])]
-                if self._worth[i]
-                and self.distances[i] > targets[i]
-                and not (place and hardest_only)
-            ]
-            for claim in claims:
-                tried[claim.index, claim.classes[1]] = True
-            if claims:
-                for claim, multipliers in self._tools.prover(self._x[0]).proofs(
-                    claims, self._tools.deadline, self._tools.on_round
-                ):
+            ranks = np.arange(len(order)) - np.searchsorted(inputs, inputs[order])
+            claims = []
+            for rank, pair in sorted(zip(ranks, order, strict=True)):
+                index, rival = inputs[pair], rivals[pair]
+                if rank and hardest_only:
+                    doubtful[index, rival] = False
+                elif self._worth[index] and self.distances[index] > targets[index]:
+                    classes, radius = (
+                        (self._predictions[index], rival),
+                        targets[index] * _JUST_ABOVE,
+                    )
+                    claims.append(Claim(index, self._x[index], classes, radius, found.points[pair]))
+            self._prove(claims)
+        failed = doubtful & (self.radii <= targets[:, None])
+        return (self.distances > targets) & ~failed.any(axis=1)
+
+    def _prove(self, claims: list[Claim]) -> None:
+        provers = self._tools.provers(self._x[0])
+        while claims and self._tools.goes_on() and (found := next(provers, None)):
+            (split, prover), hopeless = found, set()
+            claims = [dataclasses.replace(claim, split=split) for claim in claims]
+            for claim, multipliers, is_close in prover.proofs(claims, self._tools.goes_on):
+                if multipliers:
                     self.radii[claim.index, claim.classes[1]] = claim.radius
                     self._tools.on_proof(claim, multipliers)
-        failed = (tried if hardest_only else doubtful) & (self.radii <= targets[:, None])
-        return (self.distances > targets) & ~failed.any(axis=1)
+                elif not is_close:
+                    hopeless.add(claim.index)
+            claims = [
+                claim
+                for claim in claims
+                if claim.index not in hopeless
+                and self.radii[claim.index, claim.classes[1]] < claim.radius
+            ]
 
     def attack_nearest(self) -> None:
         """Looks for the nearest example of each input, among its closest rivals."""
@@ -108,7 +114,7 @@ class Decisions:
         for rivals in closest[:, : min(_RIVALS_FOR_THE_NEAREST, closest.shape[1] - 1)].T:
             starts = self.radii[np.arange(len(rivals)), rivals]
             inputs = np.flatnonzero(starts < self.distances)
-            if len(inputs) and time.monotonic() < self._tools.deadline:
+            if len(inputs) and self._tools.goes_on():
                 typical = np.abs(self._x).max() or 1.0
                 starts = np.clip(starts, 1e-3 * typical, 1e6 * typical)
                 self._attack(inputs, rivals[inputs], starts[inputs], nearest=True)

@@ -1,4 +1,4 @@
-"""Checks WᵀPW ⪯ Q for a sparse matrix W and diagonal P and Q, by a banded Cholesky factorisation."""
+"""Checks WᵀPW ⪯ Q for a sparse matrix W and diagonal P and Q, by banded Cholesky factorisation."""
 
 import itertools
 
@@ -39,7 +39,7 @@ class Inequality:
 
     def holds(self, p: np.ndarray, q: np.ndarray) -> bool:
         """Whether it is proven for these diagonals."""
-        if not (np.isfinite(p).all() and np.isfinite(q).all() and p.min() >= 0 and q.min() > 0):
+        if not (np.isfinite(p).all() and np.isfinite(q).all() and p.min() > 0 and q.min() > 0):
             return False
         if not self.is_exact:
             return bool(p.max() * self._norm**2 * (1 + 2.0**-40) <= q.min())

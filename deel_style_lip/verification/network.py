@@ -67,6 +67,7 @@ class Layer:
         size: the number of its outputs.
         constant: the unit's Lipschitz constant. If nothing below is given, only this is known.
         pieces: the graph of a piecewise linear function of each entry.
+        group: with `pieces`, the unit first takes the greatest of each this many entries.
         slopes: the least and the greatest slope of any other function of each entry.
         step: the step that the unit stands for, unless it has `pieces`.
     """
@@ -75,6 +76,7 @@ class Layer:
     size: int
     constant: float
     pieces: tuple[Segment, ...] = ()
+    group: int = 1
     slopes: tuple[float, ...] = ()
     step: Step | None = None
 
@@ -92,6 +94,15 @@ class Layer:
         """The unit's output at z: exact for pieces, and otherwise a guess from the anchor."""
         if anchor is not None:
             return anchor[1] + np.mean(self.slopes) * (z - anchor[0]) if self.slopes else anchor[1]
+        return self.along_pieces(self.greatest(z, library), library)
+
+    def greatest(self, z: Any, library: Any = np) -> Any:
+        return z if self.group == 1 else library.max(self.grouped(z, library), axis=1)
+
+    def grouped(self, z: Any, library: Any = np) -> Any:
+        return library.reshape(z, (self.size, self.group, -1))
+
+    def along_pieces(self, z: Any, library: Any = np) -> Any:
         first, *others = self.pieces
         y = first.slope * z + first.intercept
         for piece in others:

@@ -57,7 +57,7 @@ class _Blocks:
 
 
 def _layout(entries: sparse.coo_array, rows: int) -> tuple[Any, int, Any, Any]:
-    """For blocks of this many rows: the cost, the columns of each, and each entry's place in its."""
+    """For blocks of this many rows: the cost, each block's columns, and each entry's place."""
     count, width = -(-entries.shape[0] // rows), entries.shape[1]
     keys = (entries.row // rows).astype(np.int64) * width + entries.col
     keys, inverse = np.unique(keys, return_inverse=True)

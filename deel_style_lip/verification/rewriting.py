@@ -18,12 +18,22 @@ from deel_style_lip.verification.matrices import Shape
 from deel_style_lip.verification.network import Affine, Layer, Network, Segment
 
 _MOST_ENTRIES = 2**26  # of all the matrices together
+_SPLITTABLE = (piecewise.Clip, piecewise.Leaky)
 _ROUNDED_UP = 1 + 2.0**-48
 
 
-def rewritten(function: RadiusFunction, shapes: Mapping[Value, Shape]) -> Network:
-    """`shapes` are those of a batch of one. Inputs and logits count in the function's scales."""
-    program, rewriter = function.program, _Rewriter(function, shapes)
+def rewritten(function: RadiusFunction, shapes: Mapping[Value, Shape], split: bool) -> Network:
+    """Inputs and logits count in the function's scales.
+
+    Args:
+        function: the classifier.
+        shapes: those of its values, for a batch of one.
+        split: whether to write each ReLU but the last as (z + |z|)/2, and multiply the linear halves
+            out. The matrices then show how neighbouring layers cancel, but are several times larger.
+    """
+    program = function.program
+    units = [step for step in program.steps if isinstance(step.primitive, _SPLITTABLE)]
+    rewriter = _Rewriter(function, shapes, set(units[:-1] * split))
     start = _scaled(rewriter.node(0), function.input_scale)
     logits = _scaled(
         program.interpret([start], rewriter.visit)[program.outputs[0]], 1 / function.logit_scale
@@ -36,8 +46,10 @@ def rewritten(function: RadiusFunction, shapes: Mapping[Value, Shape]) -> Networ
 class _Rewriter:
     """Each value of the program becomes an affine map of the nodes so far."""
 
-    def __init__(self, function: RadiusFunction, shapes: Mapping[Value, Shape]) -> None:
-        self._program, self._shapes = function.program, shapes
+    def __init__(
+        self, function: RadiusFunction, shapes: Mapping[Value, Shape], split: set[Step]
+    ) -> None:
+        self._program, self._shapes, self._split = function.program, shapes, split
         self._gains = function.proof.constants.own
         self.sizes = [math.prod(shapes[self._program.inputs[0]])]
         self.layers: list[Layer] = []
@@ -62,16 +74,16 @@ class _Rewriter:
         constant = gain.of([1.0] * len(inputs)) * _ROUNDED_UP
         used = sum(layer.affine.matrix.nnz for layer in self.layers)
         if used < _MOST_ENTRIES and (found := matrices.matrix_of(primitive, ins, outs)):
-            if _fills_in(found[0], z.matrix):
-                z = self._add(z, pieces=(Segment(1.0),))
-                return _composed(*found, z, constant)
-            return _composed(*found, z, gain.of([x.norm for x in inputs]) * _ROUNDED_UP, z.norm)
+            if _fills_in(found[0], z.matrix, 2**22 if self._split else 2**18):
+                return _composed(*found, self._add(z, pieces=(Segment(1.0),)), constant)
+            norm = gain.of([x.norm for x in inputs]) * _ROUNDED_UP
+            return dataclasses.replace(_composed(*found, z, constant), norm=norm)
 
         places = matrices.numbered(ins)
         if isinstance(primitive, piecewise.Extreme):
             return self._extreme(z, primitive, places, step)
         if isinstance(primitive, piecewise.Sort) and primitive.size == 2:
-            pairs = self._mean_and_gap(z, places[0].reshape(-1, 2), 1)
+            pairs = self._mean_and_gap(z, places[0].reshape(-1, 2))
             return _of_pairs([[1, -1], [1, 1]], pairs)
         if isinstance(primitive, piecewise.Halves):
             return self._halves(z, places[0])
@@ -82,6 +94,8 @@ class _Rewriter:
             if self._is_before_a_maximum(step):
                 return z
             spread = _taken(z, np.broadcast_to(places[0], outs[0]), step.copies)
+            if step in self._split:
+                return self._linear_part_and_rest(spread, pieces, constant)
             return self._add(spread, constant, pieces=pieces)
         return self._add(z, constant, sum(map(math.prod, outs)), step=step)
 
@@ -108,47 +122,58 @@ class _Rewriter:
         bias = np.vstack([part.bias for part in parts])
         return Affine(tuple(sources), sparse.vstack(rows, format="csr"), bias, norm)
 
-    def _mean_and_gap(self, z: Affine, pairs: np.ndarray, copies: int) -> Affine:
+    def _linear_part_and_rest(
+        self, z: Affine, pieces: Sequence[Segment], constant: float
+    ) -> Affine:
+        """The unit as its middle slope times z, plus a unit whose slopes lie around 0."""
+        slopes = np.hstack([matrices.column(piece.slope, z.bias.shape) for piece in pieces])
+        middle = (slopes.min(axis=1, keepdims=True) + slopes.max(axis=1, keepdims=True)) / 2
+        rest = tuple(piece._replace(slope=piece.slope - middle) for piece in pieces)
+        steepest = float(np.abs(slopes - middle).max()) * _ROUNDED_UP
+        both, shape = self._stacked([z, self._add(z, steepest, pieces=rest)]), z.bias.shape
+        return _composed(
+            *matrices.weighted([shape] * 2, shape, [middle, 1], None), both, constant + 1
+        )
+
+    def _mean_and_gap(self, z: Affine, pairs: np.ndarray) -> Affine:
         """(a + b)/2 and |a − b|/2 for each row (a, b) of places: an identity and an `abs`."""
-        turned = _of_pairs([[0.5, 0.5], [0.5, -0.5]], _taken(z, pairs, copies))
+        turned = _of_pairs([[0.5, 0.5], [0.5, -0.5]], _taken(z, pairs, 1))
         signs = matrices.column([1, -1], pairs.shape)
         return self._add(turned, pieces=(Segment(signs, high=0.0), Segment(1.0, low=0.0)))
 
     def _extreme(
         self, z: Affine, primitive: piecewise.Extreme, places: list[np.ndarray], step: Step
     ) -> Affine:
-        """A tournament of pairs, in which the greater of two is their mean plus half their gap."""
+        """A maximum of many is one of small groups, and a minimum is one of the negatives."""
         groups, sign = _candidates(primitive, places), 1 if primitive.greatest else -1
-        groups = groups.reshape(-1, groups.shape[-1])
-        while groups.shape[1] > 1:
-            groups = np.pad(groups, [(0, 0), (0, groups.shape[1] % 2)], "edge")
-            pairs = self._mean_and_gap(z, groups.reshape(-1, 2), np.bincount(groups.ravel()).max())
-            z, groups = (
-                _of_pairs([[1, sign]], pairs),
-                np.arange(groups.size // 2).reshape(len(groups), -1),
-            )
-        z = _taken(z, groups, np.bincount(groups.ravel()).max())
+        groups, z = groups.reshape(-1, groups.shape[-1]), _scaled(z, sign)
         before = self._program.producers.get(step.inputs[0])
-        if before and self._is_before_a_maximum(before):
-            return self._add(z, pieces=_pieces(before.primitive, (len(groups),)))
-        return z
+        clip = before.primitive if before and self._is_before_a_maximum(before) else None
+        while True:
+            size = next(
+                (size for size in (4, 3) if groups.shape[1] % size == 0), min(groups.shape[1], 2)
+            )
+            groups = np.pad(groups, [(0, 0), (0, -groups.shape[1] % size)], "edge")
+            is_last, count = groups.shape[1] == size, groups.size // size
+            pieces = _pieces(clip, (count,)) if clip and is_last else (Segment(1.0),)
+            z = _taken(z, groups, np.bincount(groups.ravel()).max())
+            z = self._add(z, size=count, pieces=pieces, group=size)
+            if is_last:
+                return _scaled(z, sign)
+            groups = np.arange(count).reshape(len(groups), -1)
 
     def _is_before_a_maximum(self, step: Step) -> bool:
-        """A ReLU can go after the pooling that follows it, where it has fewer units."""
+        """A ReLU goes after the maximum that follows it, where it is part of the same unit."""
         clip, readers = step.primitive, self._program.readers[step.outputs[0]]
-        return (
-            isinstance(clip, piecewise.Clip)
-            and np.ndim(clip.low) == np.ndim(clip.high) == 0
-            and len(readers) == len(readers[0].inputs) == 1
-            and isinstance(readers[0].primitive, piecewise.Extreme)
-            if readers
-            else False
-        )
+        if not isinstance(clip, piecewise.Clip) or np.ndim(clip.low) or np.ndim(clip.high):
+            return False
+        after = readers[0].primitive if len(readers) == 1 and len(readers[0].inputs) == 1 else None
+        return isinstance(after, piecewise.Extreme) and after.greatest
 
     def _halves(self, z: Affine, places: np.ndarray) -> Affine:
         """The two parts of x are (|x| ± x)/2, which come from the pair (x, 0)."""
         pairs = np.stack([places.ravel(), np.full(places.size, -1)], axis=1)
-        parts = _of_pairs([[1, 1], [-1, 1]], self._mean_and_gap(z, pairs, 1))
+        parts = _of_pairs([[1, 1], [-1, 1]], self._mean_and_gap(z, pairs))
         return _taken(parts, np.concatenate([2 * places, 2 * places + 1], axis=-1), 1)
 
 
@@ -180,19 +205,17 @@ def _pieces(primitive: Any, shape: Shape) -> tuple[Segment, ...]:
     return tuple(piece for piece in pieces if np.isfinite(piece.intercept).all())
 
 
-def _fills_in(second: sparse.csr_array, first: sparse.csr_array) -> bool:
+def _fills_in(second: sparse.csr_array, first: sparse.csr_array, harmless: int) -> bool:
     """Whether the product would be much larger than its factors, as that of two convolutions is."""
     products = np.bincount(second.indices, minlength=second.shape[1]) @ np.diff(first.indptr)
     entries = min(products, second.shape[0] * first.shape[1])
-    return entries > max(4 * (first.nnz + second.nnz), 2**18) or products > 2**30
+    return entries > max(4 * (first.nnz + second.nnz), harmless) or products > 2**30
 
 
-def _composed(matrix: Any, bias: Any, z: Affine, norm: float, known: float | None = None) -> Affine:
-    """`norm` is that of `matrix` or, if that of `z` is `known` to it, that of the product."""
+def _composed(matrix: Any, bias: Any, z: Affine, norm: float) -> Affine:
+    """An affine map after `z`. `norm` bounds that of `matrix`."""
     product = sparse.csr_array(matrix @ z.matrix)
-    return Affine(
-        z.sources, product, matrix @ z.bias + bias, norm * (z.norm if known is None else 1)
-    )
+    return Affine(z.sources, product, matrix @ z.bias + bias, norm * z.norm * _ROUNDED_UP)
 
 
 def _taken(z: Affine, places: np.ndarray, copies: float) -> Affine:
@@ -207,5 +230,5 @@ def _of_pairs(weights: list[list[Any]], z: Affine) -> Affine:
 
 def _scaled(z: Affine, factor: float) -> Affine:
     return dataclasses.replace(
-        z, matrix=z.matrix * factor, bias=z.bias * factor, norm=z.norm * factor
+        z, matrix=z.matrix * factor, bias=z.bias * factor, norm=z.norm * abs(factor)
     )

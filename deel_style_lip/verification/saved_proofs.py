@@ -9,7 +9,7 @@ import numpy as np
 
 from deel_style_lip.user_io import files
 from deel_style_lip.verification.checker import Multipliers
-from deel_style_lip.verification.prover import Claim
+from deel_style_lip.verification.judge import Claim
 
 FORMAT = 1
 
@@ -29,7 +29,14 @@ def write(folder: str | os.PathLike[str], first: int, claim: Claim, given: Multi
         for k, column in enumerate(part)
     }
     with files.staged(Path(folder, f"{first + claim.index}-{claim.classes[1]}.npz")) as draft:
-        np.savez(draft, format=FORMAT, radius=claim.radius, reference=claim.reference, **arrays)
+        np.savez(
+            draft,
+            format=FORMAT,
+            radius=claim.radius,
+            split=claim.split,
+            reference=claim.reference,
+            **arrays,
+        )
 
 
 def listed(folder: str | os.PathLike[str]) -> dict[int, dict[int, Path]]:
@@ -48,6 +55,7 @@ def read(
     try:
         with np.load(path) as saved:
             version, radius = int(saved["format"]), float(saved["radius"])
+            split = bool(saved["split"])
             reference = saved["reference"].astype(x.dtype).reshape(x.shape)
             parts = [
                 [
@@ -63,4 +71,4 @@ def read(
         ) from error
     if version != FORMAT:
         raise ValueError(f"{path}: written by a newer deel_style_lip. Upgrade to read it.")
-    return Claim(index, x, classes, radius, reference), Multipliers(*parts)
+    return Claim(index, x, classes, radius, reference, split), Multipliers(*parts)

@@ -23,7 +23,8 @@ from deel_style_lip.user_io import arguments
 from deel_style_lip.verification import saved_proofs, search
 from deel_style_lip.verification.attack import Attack
 from deel_style_lip.verification.decisions import Decisions, Tools
-from deel_style_lip.verification.prover import Judge, Prover
+from deel_style_lip.verification.judge import Judge
+from deel_style_lip.verification.prover import Prover
 from deel_style_lip.verification.result import Verification
 
 NORMS = ("l2", "linf")
@@ -88,7 +89,7 @@ def verify(
     distances: list[np.ndarray] = []
     proofs, last_line = 0, start
 
-    def report() -> None:
+    def goes_on() -> bool:
         nonlocal last_line
         if verbose and time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
@@ -97,6 +98,14 @@ def verify(
                 f"{proofs} rival classes ruled out by the bound",
                 flush=True,
             )
+        return time.monotonic() - start < budget
+
+    def provers(sample: np.ndarray) -> Iterator[tuple[bool, Prover]]:
+        plain = batches.judge(sample, False)
+        yield False, prover_of(plain)
+        split = batches.judge(sample, True)
+        if _sources(split) != _sources(plain):
+            yield True, prover_of(split)
 
     def on_proof(*proof: Any) -> None:
         nonlocal proofs
@@ -104,7 +113,7 @@ def verify(
         if proof_dir is not None:
             saved_proofs.write(proof_dir, sum(map(len, radii)), *proof)
 
-    tools = Tools(attack, lambda x: prover_of(batches.judge(x)), start + budget, on_proof, report)
+    tools = Tools(attack, provers, goes_on, on_proof)
 
     def examples() -> Iterator[np.ndarray]:
         for inputs, batch, by_rival in batches.over(x, y):
@@ -121,7 +130,7 @@ def verify(
                     found.decide(np.full(len(inputs), radius))
             radii.append(found.radii.min(axis=1))
             distances.append(found.distances)
-            report()
+            goes_on()
             yield found.examples
 
     spool = Spool(examples(), None)
@@ -169,7 +178,9 @@ def check_proofs(
             for rival, path in files.pop(len(radii), {}).items():
                 claim, multipliers = saved_proofs.read(path, len(radii), sample, (own, rival))
                 with backend.full_precision(), tracing.custom_ops(False):
-                    holds = rival < len(row) and batches.judge(sample).accepts(claim, multipliers)
+                    holds = rival < len(row) and batches.judge(sample, claim.split).accepts(
+                        claim, multipliers
+                    )
                 if not holds:
                     raise ValueError(f"{path} does not prove its radius for this model and input.")
                 row[rival] = max(row[rival], claim.radius)
@@ -179,6 +190,10 @@ def check_proofs(
             f"{proof_dir} has proofs for input {max(files)}, but `x` has {len(radii)}."
         )
     return np.array(radii)
+
+
+def _sources(judge: Judge) -> list[tuple[int, ...]]:
+    return [layer.affine.sources for layer in judge.network.layers]
 
 
 class _Batches:
@@ -192,7 +207,7 @@ class _Batches:
             low, high = np.array(self.limits).astype(function.dtype).tolist()
         self._wide_limits = min(self.limits[0], low), max(self.limits[1], high)
         self._found: list[certification.Batch] = []
-        self._judges: dict[tuple[int, ...], Judge] = {}
+        self._judges: dict[tuple[Any, bool], Judge] = {}
 
     def over(self, x: Any, y: Any) -> Iterator[tuple[np.ndarray, certification.Batch, np.ndarray]]:
         """Yields the inputs, their certificates, and their radii against each class."""
@@ -225,10 +240,10 @@ class _Batches:
                 self._found.append(dataclasses.replace(batch, radii=batch.radii.min(axis=1)))
                 yield inputs[part], batch, batch.radii.astype(np.float64)
 
-    def judge(self, sample: np.ndarray) -> Judge:
-        if sample.shape not in self._judges:
-            self._judges[sample.shape] = Judge(self.function, sample, self.norm, self._wide_limits)
-        return self._judges[sample.shape]
+    def judge(self, sample: np.ndarray, split: bool) -> Judge:
+        if (key := (sample.shape, split)) not in self._judges:
+            self._judges[key] = Judge(self.function, sample, self.norm, self._wide_limits, split)
+        return self._judges[key]
 
     def certificate(self) -> certification.Certificate:
         return certification.certificate_of(self.function, self._found, self.norm)

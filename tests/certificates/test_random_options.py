@@ -2,6 +2,7 @@
 
 import keras
 import numpy as np
+import pytest
 import random_layers
 import runtimes
 import tensorflow as tf
@@ -75,6 +76,15 @@ def test_random_options_are_refused_or_true(case, tmp_path):
     for predictions, radii in claims:
         for seen in answers:
             runtimes.assert_unrefuted(points, predictions, radii, seen)
+
+
+@pytest.mark.parametrize(
+    "seed",
+    [936, 1224, 1539, 1612],
+    ids=["empty", "softmax under XLA", "float64 LoRA", "integer wrapper"],
+)
+def test_rare_draws(seed, tmp_path):
+    test_random_options_are_refused_or_true(seed, tmp_path)
 
 
 def test_most_draws_get_radii_that_the_attack_comes_close_to():

@@ -34,6 +34,7 @@ class Rounding:
         axes: n grows by the number of input entries along these axes, or by all of them for `None`.
         largest: the size of a partial result at which it fails, if that is below the dtype's.
         single: whether some runtime rounds to float32 here, even on float64 values.
+        largest_error: that of its input, at which it fails.
     """
 
     count: float
@@ -43,6 +44,7 @@ class Rounding:
     axes: tuple[int, ...] | None = ()
     largest: float = math.inf
     single: bool = False
+    largest_error: float = math.inf
 
 
 class Primitive(abc.ABC):

@@ -111,7 +111,8 @@ class Softmax(Primitive):
         of_input = 1.0 if self.kind == "softmax" else self._root(shape)
         # Keras's sparsemax divides by 0 once x − 1 rounds to x.
         largest = 2.0**26 if self.kind == "sparsemax" else math.inf
-        return Rounding(32, of_input, 0.0, 1.0, self.axes, largest, single=True)
+        # XLA may compute x twice, and round it apart. Then x − max(x) can overflow the exponential.
+        return Rounding(32, of_input, 0.0, 1.0, self.axes, largest, single=True, largest_error=32)
 
     def _root(self, shape: Shape) -> float:
         if None in (sizes := [shape[axis] for axis in self.axes]):

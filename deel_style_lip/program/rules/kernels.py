@@ -69,9 +69,9 @@ def _with_lora(call: Call, read: Callable[[], Tensor]) -> tuple[np.ndarray, floa
     left = array(layer.lora_kernel_a) * (layer.lora_alpha / layer.lora_rank)
     right = array(layer.lora_kernel_b)
     magnitudes = np.abs(base) + np.abs(left) @ np.abs(right)
-    return (base + left @ right).astype(dtype), (layer.lora_rank + 4) * float(
-        np.linalg.norm(magnitudes)
-    )
+    # The factors are float32 even in a float64 layer, and so is their product.
+    roundings = (layer.lora_rank + 4) * (2.0**29 if dtype == "float64" else 1)
+    return (base + left @ right).astype(dtype), roundings * float(np.linalg.norm(magnitudes))
 
 
 @rule(
