@@ -50,6 +50,7 @@ nav:
       - porting.md
   - Prove:
       - certificates.md
+      - verify.md
       - bounds.md
       - attacks.md
       - report.md

@@ -7,6 +7,7 @@ import time
 
 import mnist
 import numpy as np
+from verify_results import report
 
 import deel_style_lip as lip
 
@@ -16,6 +17,7 @@ def main() -> None:
     parser.add_argument("--epsilon", type=float, required=True)
     parser.add_argument("--recipe", choices=lip.recipes.RECIPES, default="quick")
     parser.add_argument("--attacked", type=int, default=200, help="the first test images")
+    parser.add_argument("--verify", action="store_true", help="also without and with [0, 1]")
     options = parser.parse_args()
     (x, y), (x_test, y_test) = mnist.load(options.data, options.validate)
     epsilon, count = options.epsilon, options.attacked
@@ -31,8 +33,11 @@ def main() -> None:
         f"{trained.plan}\n{seconds:.0f} s; validation "
         f"{trained.validation.certified_accuracy(epsilon):.2%} certified; test "
         f"{found.accuracy:.2%} clean, {found.certified_accuracy(epsilon):.2%} certified; none of "
-        f"{count} refuted, at a median of {ratio:.3f} radii"
+        f"{count} refuted, at a median of {ratio:.3f} radii",
+        flush=True,
     )
+    for limits in (None, (0, 1)) if options.verify else ():
+        report(options.recipe, trained.model, x_test, y_test, epsilon, input_range=limits)
 
 
 if __name__ == "__main__":

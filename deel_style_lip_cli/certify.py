@@ -3,17 +3,18 @@
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import keras
 
 import deel_style_lip as lip
-from deel_style_lip.certificates import certification, classifier
+from deel_style_lip.certificates import classifier, curves
 from deel_style_lip.data import Encoding, layouts, record, rows, sources
 from deel_style_lip.data.record import Digest, TrainingData
 from deel_style_lip.data.split import WHOLE, Pair, role
 from deel_style_lip.program import lowering
 from deel_style_lip.report import document, requirements
-from deel_style_lip.user_io import files
+from deel_style_lip.user_io import arguments, files
 from deel_style_lip.user_io.formatting import percent
 from deel_style_lip_cli import loading, printing
 
@@ -31,6 +32,9 @@ def run(
     epsilon: list[float] | None,
     norm: str,
     require: list[str],
+    verify: bool,
+    input_range: list[float] | None,
+    seconds: float | None,
     report: Path | None,
     attacked: int | None,
     classes: list[str] | None,
@@ -41,6 +45,8 @@ def run(
     overwrite: bool,
 ) -> int:
     required = requirements.parsed(require)
+    if (input_range or seconds) and not verify:
+        raise ValueError("--input-range and --seconds are for --verify: pass that too.")
     _check_destinations(report, attacked, plot, overwrite)
     loaded, metadata = loading.load(model)
     tensor, outputs = classifier.ends(lowering.lower(loaded))
@@ -64,21 +70,33 @@ def run(
 
     digest = Digest()
     stream = ((digest.add(x), y) for x, y in batches())
-    certificate = lip.certify(loaded, stream, norm=norm, task=task, float32=float32)
+    options: dict[str, Any] = {"norm": norm, "task": task, "float32": float32}
+    verification = None
+    if verify:
+        # With a list of radii it also finds each nearest example, which a curve needs.
+        radii = epsilons[0] if len(epsilons) == 1 and not (report or plot) else epsilons or None
+        limits = arguments.value_range("--input-range", input_range)
+        verification = lip.verify(
+            loaded, stream, None, radii, input_range=limits, seconds=seconds, **options
+        )
+    certificate = (
+        verification.certificate if verification else lip.certify(loaded, stream, **options)
+    )
     caution = _caution(TrainingData.from_metadata(metadata), digest, scored.name)
     if certificate.subject != repr(loaded.name):
         print(f"The radii hold for {certificate.subject}.")
     print(*filter(None, [units, caution]), sep="\n")
-    printing.figures(certificate, epsilons, printing.name_of(scored))
-    verdicts = [item.verdict(certificate) for item in required]
+    printing.figures(verification or certificate, epsilons, printing.name_of(scored))
+    verdicts = [item.verdict(verification or certificate) for item in required]
     for verdict in verdicts:
         print(
             f"{'Met' if verdict['met'] else 'NOT MET'}: {100 * verdict['accuracy']:.10g}% "
-            f"certified at radius {verdict['epsilon']:g} (measured: {percent(verdict['measured'])}"
+            f"{'verified' if verify else 'certified'} at radius {verdict['epsilon']:g} "
+            f"(measured: {percent(verdict['measured'])}"
             f"{', on training data' if caution else ''})"
         )
     if plot:
-        certificate.plot(plot)
+        (verification or certificate).plot(plot)
         print(f"Wrote {plot}")
     if report:
         print("Preparing the report...", flush=True)
@@ -95,14 +113,13 @@ def run(
             batches(),
             epsilons=epsilons,
             require=require,
-            norm=norm,
+            verification=verification,
             classes=encoding.classes,
             attacked=attacked,
             confidence=None if caution else 0.95,
             notes=notes | ({"Caution": caution} if caution else {}),
-            task=task,
-            float32=float32,
             picture_shape=scored.shape[1:] if len(shape) == 1 else None,
+            **options,
         ).save(report, overwrite=overwrite)
         print(f"Wrote {report} and {report.with_suffix('.json')}")
     return 0 if all(verdict["met"] for verdict in verdicts) else _NOT_MET
@@ -116,7 +133,7 @@ def _check_destinations(
     elif attacked:
         raise ValueError("--attacked is for the report: pass --report too.")
     if plot:
-        certification.check_plot_name(plot)
+        curves.check_plot_name(plot)
         files.check_free(plot, overwrite)
 
 

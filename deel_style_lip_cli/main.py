@@ -97,9 +97,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "--recipe",
-        choices=("quick", "best", "paper"),
+        choices=("quick", "best", "verified", "paper"),
         default="quick",
-        help="best trains for longer; paper is the hKR paper's method (default: %(default)s)",
+        help="best trains for longer; verified trains a ReLU network for certify --verify; "
+        "paper is the hKR paper's method (default: %(default)s)",
     )
     add("--out", type=Path, default=Path("lipschitz-model"), help="default: %(default)s")
     add("--epochs", type=count, help="default: chosen from the amount of data")
@@ -130,6 +131,15 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SHARE@RADIUS",
         help="exit with status 3 unless this certified accuracy is reached, as in 0.9@0.3",
     )
+    add("--verify", action="store_true", help="prove more, with a slower bound for each input")
+    add(
+        "--input-range",
+        type=float,
+        nargs=2,
+        metavar=("LOW", "HIGH"),
+        help="for --verify: the range of the model's inputs, such as 0 1",
+    )
+    add("--seconds", type=_number(float, "a time above 0"), help="for --verify: when to give up")
     add("--report", type=Path, metavar="FILE.html", help="write a page, and FILE.json beside it")
     add(
         "--attacked",

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import deel_style_lip as lip
+from deel_style_lip.certificates.certification import lower_median
 from deel_style_lip.data import Encoding, Source, Split
 from deel_style_lip.data.split import WHOLE, Pair
 from deel_style_lip.user_io.formatting import downward, percent
@@ -38,7 +39,8 @@ def name_of(split: Split) -> str:
     return "samples" if split.name == WHOLE else f"samples of the split {split.name!r}"
 
 
-def figures(certificate: lip.Certificate, epsilons: list[float], subject: str) -> None:
+def figures(found: lip.Certificate | lip.Verification, epsilons: list[float], subject: str) -> None:
+    certificate = found.certificate if isinstance(found, lip.Verification) else found
     print(f"On {len(certificate.radii)} {subject}:")
     print(f"  clean accuracy: {percent(certificate.accuracy)}")
     for epsilon in epsilons:
@@ -46,7 +48,15 @@ def figures(certificate: lip.Certificate, epsilons: list[float], subject: str) -
             f"  certified accuracy at radius {epsilon:g}: "
             f"{percent(certificate.certified_accuracy(epsilon))}"
         )
+        if isinstance(found, lip.Verification):
+            print(
+                f"  verified accuracy at radius {epsilon:g}: "
+                f"{percent(found.at(epsilon).verified_accuracy)} "
+                f"(attacks leave {percent(found.at(epsilon).accuracy_ceiling, up=True)})"
+            )
     print(f"  median radius: {downward(certificate.median_radius)}")
+    if isinstance(found, lip.Verification) and not epsilons:
+        print(f"  median verified radius: {downward(lower_median(found.radii))}")
 
 
 def units(metadata: dict[str, Any]) -> str:

@@ -69,11 +69,15 @@ def run(
             metadata={**encoding.to_metadata(), **record.to_metadata(), "epsilon": epsilon},
             seed=seed % 2**32,
         ).model
-        certificate = lip.certify(model, test.x, test.y)
-        printing.figures(certificate, [epsilon], subject)
+        found: lip.Certificate | lip.Verification
+        if recipe == "verified":
+            found = lip.verify(model, test.x, test.y, [epsilon])
+        else:
+            found = lip.certify(model, test.x, test.y)
+        printing.figures(found, [epsilon], subject)
         model.save(model_path)
         lip.export_saved_model(model, served, overwrite=overwrite, samples=fitted.x)
-        certificate.plot(plot)
+        found.plot(plot)
         for path in (model_path, served, plot, out / resuming.BACKUP):
             files.remove_drafts(path)
         print(f"Wrote {model_path}, {served} and {plot}", flush=True)

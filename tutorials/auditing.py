@@ -37,14 +37,29 @@ plain = ordinary_model()
 train(plain)
 
 # %% [markdown]
-# ## The bound, and the audit
+# ## The bound, and what `verify` adds
 #
-# The bound shows which layers cost the most. The audit certifies the data, attacks a part of it,
-# and writes one page with a JSON file beside it.
+# The bound shows which layers cost the most. It is their product, and so certifies few predictions
+# of an ordinary network. `verify` proves a bound for each input, and attacks those that are left.
 
 # %%
 print(lip.lipschitz_bound(plain))
-report = lip.audit(plain, x_test, y_test, require="80%@0.25", attacked=ATTACKED)
+verified = lip.verify(plain, x_test, y_test, epsilon=[0.25], input_range=(0, 1))
+print(
+    f"At 0.25: {verified.certificate.certified_accuracy(0.25):.0%} certified, "
+    f"{verified.verified_accuracy:.0%} verified, {verified.accuracy_ceiling:.0%} not refuted"
+)
+
+# %% [markdown]
+# ## The audit
+#
+# The audit certifies the data, attacks a part of it, and writes one page with a JSON file beside
+# it. Given that result, it judges the requirement by what is verified.
+
+# %%
+report = lip.audit(
+    plain, x_test, y_test, require="80%@0.25", attacked=ATTACKED, verification=verified
+)
 report.save("audit.html", overwrite=True)
 print(report)
 

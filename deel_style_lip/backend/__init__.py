@@ -51,11 +51,14 @@ def graph_function(function: Callable[..., T], xla: bool = False) -> Callable[..
     return tf.function(function, autograph=False, reduce_retracing=True, jit_compile=xla)
 
 
-def jitted(function: Callable[..., T], xla: bool) -> Callable[..., T]:
-    """A compiled function of any structures of tensors. JAX always uses XLA."""
+def jitted(function: Callable[..., T], xla: bool, any_size: bool = False) -> Callable[..., T]:
+    """A compiled function of any structures of tensors. JAX always uses XLA.
+
+    With `any_size`, TensorFlow may trace it with unknown sizes, in place of once for each.
+    """
     if not TENSORFLOW:
         return jax.jit(function)
-    return tf.function(function, autograph=False, reduce_retracing=not xla, jit_compile=xla)
+    return tf.function(function, autograph=False, reduce_retracing=any_size, jit_compile=xla)
 
 
 def gradient_with(function: Callable[[Tensor], tuple[Tensor, T]], x: Tensor) -> tuple[Tensor, T]:

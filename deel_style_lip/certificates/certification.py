@@ -4,20 +4,19 @@ import dataclasses
 import math
 import os
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
+from deel_style_lip.certificates import curves
 from deel_style_lip.certificates.bounds import LipschitzBound
+from deel_style_lip.certificates.curves import NORMS
 from deel_style_lip.certificates.radii import RadiusFunction
 from deel_style_lip.certificates.snapshot import Snapshot
 from deel_style_lip.data import batches, labels
-from deel_style_lip.user_io import arguments, files
+from deel_style_lip.user_io import arguments
 from deel_style_lip.user_io.formatting import downward
-
-NORMS = {"l2": "L2", "l1": "L1", "linf": "L∞"}
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -65,27 +64,8 @@ class Certificate:
             path: a file to save the figure to, in the format of its extension.
             ax: the axes to draw on, instead of a new figure.
         """
-        from matplotlib import figure, pyplot, ticker  # slow to import, and rarely needed
-
-        if path:
-            check_plot_name(path)
-        if ax is None:
-            ax = (figure.Figure if path else pyplot.figure)(layout="constrained").subplots()
-        counted = self.radii if self.labels is None else self.radii[self.right]
-        grid = np.linspace(0, 1.05 * float(counted[np.isfinite(counted)].max(initial=0)) or 1, 500)
-        ax.plot(grid, count_above(counted, grid) / len(self.radii))
-        ax.set(
-            xlabel=f"{NORMS[self.norm]} radius, in the units of the model's input",
-            ylabel="Certified predictions" if self.labels is None else "Certified accuracy",
-            xlim=(0, grid[-1]),
-            ylim=(0, 1.02),
-        )
-        ax.yaxis.set_major_formatter(ticker.PercentFormatter(1))
-        ax.grid(alpha=0.3)
-        if path:
-            with files.staged(path) as draft:
-                ax.figure.savefig(draft, dpi=150)
-        return ax.figure
+        right = None if self.labels is None else self.right
+        return curves.plot({"Certified": self.radii}, right, self.norm, path, ax)
 
     def __repr__(self) -> str:
         accuracy = "" if self.labels is None else f", accuracy {self.accuracy:.2%}"
@@ -179,21 +159,9 @@ class Certifier:
         self._snapshot = Snapshot(self._model, self._function.proof.program)
 
 
-def check_plot_name(path: str | os.PathLike[str]) -> None:
-    from matplotlib.backend_bases import FigureCanvasBase
-
-    if Path(path).suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-        raise ValueError(f"{path}: a plot's name must end in a format, such as .png, .svg or .pdf.")
-
-
 def lower_median(values: np.ndarray) -> float:
     """Of two in the middle it is the lesser, since their mean may be no sample's."""
     return float(np.quantile(values, 0.5, method="lower"))
-
-
-def count_above(radii: np.ndarray, epsilons: np.ndarray) -> np.ndarray:
-    """For each epsilon, how many of the radii are above it."""
-    return len(radii) - np.searchsorted(np.sort(radii).astype(np.float64), epsilons, side="right")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

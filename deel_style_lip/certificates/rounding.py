@@ -18,7 +18,7 @@ from deel_style_lip.backend import Tensor
 from deel_style_lip.certificates.bounds import Constants
 from deel_style_lip.program import lowering
 from deel_style_lip.program.primitives.affine import Linear, Scale, Sum
-from deel_style_lip.program.primitives.base import NoBound, Rounding
+from deel_style_lip.program.primitives.base import NoBound, Rounding, root_mean_square
 from deel_style_lip.program.primitives.piecewise import Move, copying
 from deel_style_lip.program.steps import Program, Step, Value
 
@@ -98,7 +98,7 @@ class Allowance:
         feedback = 2 * gamma * rounding.of_output * len(step.outputs)
         local = (1 if counted else gamma) * measured + feedback * passed
         local += 2 * gamma * sum(w * error for w, error in zip(weights, errors, strict=True))
-        local += 2 * u * self._reordered(step, measured + 2 * passed)
+        local += u * _ROUNDED_UP * self._reordered(step, measured + 2 * passed)
         self.local[step] = local = local / (1 - feedback) if feedback < 1 else local + math.inf
         largest = min(rounding.largest, _largest("float32" if rounding.single else dtype))
         self.overflow += local / (u * largest)
@@ -117,7 +117,10 @@ class Allowance:
         if not isinstance(primitive, Scale | Sum | Move):
             return none
         earlier = self._constants.own[step].of([self._summands.get(x, none) for x in step.inputs])
-        adds = isinstance(primitive, Sum) or getattr(primitive, "shift", None) is not None
+        shift = getattr(primitive, "shift", None)
+        adds = isinstance(primitive, Sum) or shift is not None
+        if shift is not None:
+            own = own + 2 * root_mean_square(shift) * self._root_of_entries(step.outputs[0], None)
         self._summands.update(dict.fromkeys(step.outputs, earlier + own if adds else earlier))
         return earlier if adds else none
 

@@ -56,7 +56,10 @@ class PenalizedModel(containers.Model):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Any:
-        return cls(**keras.saving.deserialize_keras_object(config, custom_objects))
+        given = keras.saving.deserialize_keras_object(config, custom_objects)
+        if not given["model"].built:  # on JAX, Keras builds only once the whole file is read
+            given["model"].build_from_config(config["model"].get("build_config"))
+        return cls(**given)
 
     def _terms_for(self, loss: Any) -> Terms:
         """Reads the model's constants, and refuses a loss that does not fit."""

@@ -84,11 +84,11 @@ def plan(x: np.ndarray | Rows, epsilon: float, recipe: str = "quick") -> Plan:
     if recipe == "verified":
         return Plan(
             "relu_network",
-            epochs(30_000, 400),
+            epochs(42_000, 400),
             0.004,
             batch_size,
             depth=1 if image or signal else 2,
-            aim=float(np.interp(relative, [0.04, 0.2], [1.4, 1.0])),
+            aim=float(np.interp(relative, [0.04, 0.2], [1.3, 1.1])),
             shifted=0.3 if image else 0.0,
             stages=families.halvings(sizes) if image or signal else 0,
         )

@@ -20,9 +20,12 @@ from deel_style_lip.recipes.plans import Plan
 from deel_style_lip.training.containers import Sequential
 from deel_style_lip.training.resuming import BACKUP, resumable_fit
 from deel_style_lip.user_io import arguments
+from deel_style_lip.verification.result import Verification
+from deel_style_lip.verification.verifying import verify
 
 _VALIDATION_SHARE, _MOST_HELD_OUT = 0.1, 2000
 _PROGRESS_CALLS = 10
+_MOST_VERIFIED = 200
 
 Progress = Callable[[int, int, Certificate], None]
 
@@ -34,12 +37,14 @@ class Trained:
     Attributes:
         model: it takes inputs as they were given.
         validation: its certificate on the samples that were held out.
+        verification: for a ReLU network, that of `verify` on up to 200 of them.
     """
 
     model: Sequential
     validation: Certificate
     epsilon: float
     plan: Plan
+    verification: Verification | None = None
 
 
 def train(
@@ -65,7 +70,7 @@ def train(
             read once, into a temporary file if it is large.
         y: the labels of an array: class numbers from 0, one-hot rows, or binary labels.
         epsilon: the L2 radius; by default a tenth of the data's spread.
-        recipe: `"quick"`, `"best"`, `"paper"`, or a `Plan`.
+        recipe: `"quick"`, `"best"`, `"verified"`, `"paper"`, or a `Plan`.
         classes: how many there are, if `y` may lack the last ones or looks like a quantity.
         epochs: instead of the plan's.
         validation_data: `(x, y)` or a dataset. By default a tenth of each class is held out, up to
@@ -125,6 +130,17 @@ def train(
         trainer, x, examples.y, backup_dir=backup_dir, keep_backup=True, verbose=0, **options
     )
     trained = Trained(model, validated(), epsilon, plan)
+    if plan.network == "relu_network":
+        some = slice(None, None, math.ceil(len(validation.y) / _MOST_VERIFIED))
+        found = verify(
+            model,
+            validation.x.subset(some),
+            validation.y[some],
+            epsilon,
+            verbose=False,
+            float32=True,
+        )
+        trained = dataclasses.replace(trained, verification=found)
     if backup_dir is not None and not keep_backup:
         Path(backup_dir, BACKUP).unlink(missing_ok=True)
     return trained

@@ -17,7 +17,7 @@ from scipy import special
 from deel_style_lip import attacks
 from deel_style_lip.attacks.comparison import attack_function
 from deel_style_lip.attacks.searches import Bounds
-from deel_style_lip.certificates import certification
+from deel_style_lip.certificates import certification, curves
 from deel_style_lip.certificates.certification import Certificate
 from deel_style_lip.certificates.radii import RadiusFunction
 from deel_style_lip.data import record
@@ -29,6 +29,7 @@ from deel_style_lip.report import pictures, requirements
 from deel_style_lip.report.document import FORMAT, Report
 from deel_style_lip.report.survey import Shortlist, Survey
 from deel_style_lip.user_io import arguments
+from deel_style_lip.verification.result import Verification
 
 _POINTS = 101  # on each curve
 _ORDERS = {"l1": 1, "l2": 2, "linf": math.inf}
@@ -44,6 +45,7 @@ def audit(
     norm: str = "l2",
     classes: Sequence[Any] | None = None,
     attacked: int | None = None,
+    verification: Verification | None = None,
     bounds: Bounds = None,
     loss: Any = "crossentropy",
     kappa: float = math.inf,
@@ -68,6 +70,8 @@ def audit(
         classes: the name of each class, in the order of the outputs.
         attacked: how many inputs to draw for the attacks, or 0. By default from 16 to 1,000,
             fewer for a larger model.
+        verification: that of `verify` on the same model and data. The requirements then use it,
+            and the curve shows the band from verified to not refuted.
         bounds: as for `attacks.attack`.
         loss, kappa: as for `dro.robust_risk`.
         confidence: the level of the intervals. `None` leaves them out, as is right for data that
@@ -83,7 +87,7 @@ def audit(
     >>> audit(model, [[3.0, 1.0], [0.0, 1.0]], [0, 1], require="1@1", attacked=0).passed
     False
     """
-    norm = arguments.one_of("norm", norm, tuple(certification.NORMS))
+    norm = arguments.one_of("norm", norm, tuple(curves.NORMS))
     required = requirements.parsed(require)
     given = [*np.ravel(epsilons).tolist(), *(item.epsilon for item in required)]
     radii = sorted({arguments.positive_number("epsilons", value, zero=True) for value in given})
@@ -110,12 +114,17 @@ def audit(
         batch_size=batch_size,
     )
     certificate = survey.certificate
+    if verification is not None:
+        _check_same(verification.certificate, certificate)
     trained_on = TrainingData.from_metadata(record.metadata_of(model))
     if trained_on and trained_on.sha256 == str(survey.inputs_digest):
         confidence, notes = None, {**(notes or {}), "Caution": record.TRAINED_ON_THESE}
     found = _Attacks(function, survey, bounds) if survey.drawn.count else None
     radii = radii or _round_radii(certificate)
     reach = max(_reach(certificate), 1.05 * radii[-1])
+    grid = np.linspace(0, reach, _POINTS)
+    if verification is not None:  # its radii step down just past those of the table
+        grid = np.union1d(grid, [*radii, *np.multiply(radii, 1.001)])
     gallery = _Gallery(survey, found, picture_shape)
     shifts = np.linspace(0, _reach(survey.l2) / 2, _POINTS)
     data = {
@@ -134,13 +143,14 @@ def audit(
         "data": {"samples": len(certificate.radii), "sha256": survey.digest},
         "norm": norm,
         "confidence": confidence,
-        "requirements": [item.verdict(certificate) for item in required],
+        "requirements": [item.verdict(verification or certificate) for item in required],
         "bound": dataclasses.asdict(certificate.bound),
         "accuracy": _shares(certificate.right.sum(), len(certificate.radii), confidence),
         "median_radius": certificate.median_radius,
-        "table": _accuracies(certificate, found, np.array(radii), confidence),
-        "curve": _accuracies(certificate, found, np.linspace(0, reach, _POINTS), confidence),
+        "table": _accuracies(certificate, verification, found, np.array(radii), confidence),
+        "curve": _accuracies(certificate, verification, found, grid, confidence),
         "attacks": found and {**found.summary(), "bounds": bounds, "seed": seed},
+        "verification": verification and {"input_range": verification.input_range},
         "classes": _by_class(certificate, names, radii),
         "least_robust": gallery.of(survey.weakest),
         "most_robust_errors": gallery.of(survey.stubborn),
@@ -218,13 +228,32 @@ class _Gallery:
         ]
 
 
+def _check_same(given: Certificate, own: Certificate) -> None:
+    """Batches of another size round differently, so the radii need only be close."""
+    if not (
+        (given.norm, given.subject) == (own.norm, own.subject)
+        and np.array_equal(given.labels, own.labels)  # type: ignore[arg-type]
+        and np.allclose(given.radii, own.radii, rtol=1e-3, atol=1e-3 * own.radii.max())
+    ):
+        raise ValueError(
+            "`verification` is of another model, other data or labels, or another norm."
+        )
+
+
 def _accuracies(
-    certificate: Certificate, found: _Attacks | None, radii: np.ndarray, confidence: float | None
+    certificate: Certificate,
+    verification: Verification | None,
+    found: _Attacks | None,
+    radii: np.ndarray,
+    confidence: float | None,
 ) -> dict[str, Any]:
     def surviving(sizes: np.ndarray, right: np.ndarray) -> dict[str, Any]:
-        return _shares(certification.count_above(sizes[right], radii), len(right), confidence)
+        return _shares(curves.count_above(sizes[right], radii), len(right), confidence)
 
     rows = {"epsilon": radii, "certified": surviving(certificate.radii, certificate.right)}
+    if verification is not None:
+        rows["verified"] = surviving(verification.radii, certificate.right)
+        rows["not_refuted"] = surviving(verification.distances, certificate.right)
     if found is not None:
         right = certificate.right[found.drawn]
         rows["attacked"] = surviving(np.array([found.distances[i] for i in found.drawn]), right)
@@ -253,7 +282,7 @@ def _by_class(certificate: Certificate, names: list[str], radii: list[float]) ->
                 "name": name,
                 "samples": len(members),
                 "right": len(own),
-                "certified": certification.count_above(own, np.array(radii)),
+                "certified": curves.count_above(own, np.array(radii)),
                 "median_radius": _median(own),
             }
         )

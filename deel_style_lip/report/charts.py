@@ -8,14 +8,18 @@ import matplotlib
 import numpy as np
 from matplotlib import figure, ticker
 
-from deel_style_lip.certificates.certification import NORMS
+from deel_style_lip.certificates.curves import NORMS
 
-_PROVEN, _ATTACKED = "#1f5fa8", "#c2571a"
+_PROVEN, _ATTACKED, _VERIFIED = "#1f5fa8", "#c2571a", "#2a7d46"
 
 
 def accuracy(data: dict[str, Any]) -> str:
     curve = data["curve"]
     ax = _axes((8.5, 3.8), f"{NORMS[data['norm']]} radius", "Accuracy")
+    if verified := curve.get("verified"):
+        band = curve["epsilon"], verified["value"], curve["not_refuted"]["value"]
+        label = "From verified to not refuted (the truth is in here)"
+        ax.fill_between(*band, facecolor=(_VERIFIED, 0.3), edgecolor=_VERIFIED, label=label)
     for key, label, colour, style in (
         ("attacked", "Under attack (the truth is at most this)", _ATTACKED, "--"),
         ("certified", "Certified (the truth is at least this)", _PROVEN, "-"),

@@ -4,7 +4,7 @@ from typing import Any
 
 import jinja2
 
-from deel_style_lip.certificates.certification import NORMS
+from deel_style_lip.certificates.curves import NORMS
 from deel_style_lip.report import charts
 from deel_style_lip.user_io import formatting
 
@@ -26,7 +26,7 @@ def rendered(data: dict[str, Any]) -> str:
         count="{:,}".format,
     )
     return environment.get_template("page.html").render(
-        data,
+        {"verification": None, **data},  # an earlier report lacks that key
         norm_name=NORMS[data["norm"]],
         attack_names=_ATTACKS,
         accuracy_chart=charts.accuracy(data),

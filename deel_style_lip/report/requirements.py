@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from deel_style_lip.certificates.certification import Certificate
+from deel_style_lip.verification.result import Verification
 
 
 @dataclasses.dataclass(frozen=True)
@@ -14,8 +15,11 @@ class Requirement:
     accuracy: float
     epsilon: float
 
-    def verdict(self, certificate: Certificate) -> dict[str, Any]:
-        measured = certificate.certified_accuracy(self.epsilon)
+    def verdict(self, found: Certificate | Verification) -> dict[str, Any]:
+        if isinstance(found, Verification):
+            measured = found.at(self.epsilon).verified_accuracy
+        else:
+            measured = found.certified_accuracy(self.epsilon)
         return {**dataclasses.asdict(self), "measured": measured, "met": measured >= self.accuracy}
 
 

@@ -13,9 +13,7 @@ from deel_style_lip.linalg import norms, scores
 from deel_style_lip.program import inference
 
 _ENTRIES_PER_BATCH = 2**22
-_CLEAR = (
-    2.0**-13
-)  # a rival must lead by this share of the largest logit, which rounding cannot undo
+_CLEAR = 2.0**-13  # a rival must lead by this share of the logits' size, which rounding cannot undo
 _INSIDE = 1 - 2.0**-16  # of the radius, so that a rounded point seldom leaves the ball
 
 
@@ -39,7 +37,7 @@ class Attack:
             .clip(-np.finfo(function.dtype).max, np.finfo(function.dtype).max)
             .astype(function.dtype)
         )
-        self._step = backend.jitted(self._stepped, xla=False)
+        self._step = backend.jitted(self._stepped, xla=False, any_size=True)
 
     def __call__(
         self, x: np.ndarray, classes: np.ndarray, radii: np.ndarray, nearest: bool = False
@@ -53,10 +51,8 @@ class Attack:
         """
         entries = inference.entries_per_sample(self._function.program, x.shape[1:])
         size = max(1, _ENTRIES_PER_BATCH // entries)
-        starts = range(0, len(x), size)
-        parts = [
-            self._run(*(v[i : i + size] for v in (x, classes, radii)), nearest) for i in starts
-        ]
+        cuts = [slice(start, start + size) for start in range(0, len(x), size)]
+        parts = [self._run(x[cut], classes[cut], radii[cut], nearest) for cut in cuts]
         return Found(*map(np.concatenate, zip(*parts, strict=True)))
 
     def distances(self, x: np.ndarray, points: np.ndarray) -> np.ndarray:
@@ -109,7 +105,8 @@ class Attack:
 
         gradient, logits = backend.gradient_with(lead, point)
         leads = ops.sum(signs * logits, axis=1)
-        needed = _CLEAR * ops.max(ops.abs(logits), axis=1) + 2 * function.tie + 1e-30
+        sizes = ops.max(ops.abs(logits), axis=1) + ops.sum(ops.abs(gradient * point), axes) / 16
+        needed = _CLEAR * sizes + 2 * function.tie + 1e-30
         peak = norms.peak(gradient, axes)
         descent = -gradient / peak
         free = ops.cast(((point > low) | (descent > 0)) & ((point < high) | (descent < 0)), x.dtype)

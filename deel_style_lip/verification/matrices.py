@@ -132,8 +132,9 @@ def windows(
     for axis, (extent, stride) in enumerate(zip(window, strides, strict=True), 1):
         missing = max(extent - (places.shape[axis] % stride or stride), 0) * (padding == "same")
         margins[axis] = (missing // 2, missing - missing // 2)
+    axes: Any = tuple(range(1, len(window) + 1))
     padded = np.pad(places + 1, margins, mode) - 1
-    views = np.lib.stride_tricks.sliding_window_view(padded, window, range(1, len(window) + 1))
+    views = np.lib.stride_tricks.sliding_window_view(padded, window, axes)
     views = views[:, *(slice(None, None, stride) for stride in strides)]
     return views.reshape(*views.shape[: places.ndim], -1)
 

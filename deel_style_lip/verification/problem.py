@@ -51,17 +51,18 @@ def problem_of(
     leads = [
         float(np.sum(lead[0] * network.logits.gathered(y))) + lead[1] for y in (clean, attacked)
     ]
+    constants = [1.0, *(layer.constant for layer in network.layers)]
     slopes, steepest, moves = [], [], [region.l2_radius]
     for layer, z0, z1, (low, high) in zip(network.layers, before, after, ranges.inner, strict=True):
         typical, secants = zip(*(_slopes(layer, z, low, high) for z in (z0, z1)), strict=True)
         slopes.append(np.mean(typical, axis=0))
         steepest.append(np.max(secants, axis=0) ** 2)
-        width = np.linalg.norm(high - low) / math.sqrt(len(low))
-        moves.append(
-            float(np.linalg.norm(z1 - z0))
-            + 0.02 * min(width, moves[-1] * layer.affine.norm)
-            + 1e-12
+        # The attack may happen not to move a layer, and an opaque unit's output can move any way.
+        after_opaque = any(s and network.layers[s - 1].is_opaque for s in layer.affine.sources)
+        most = layer.affine.norm * math.hypot(
+            *(moves[s] * constants[s] for s in layer.affine.sources)
         )
+        moves.append(max(float(np.linalg.norm(z1 - z0)), (1 if after_opaque else 0.1) * most, 1e-9))
     drop = max(leads[0] - leads[1], 0.05 * abs(leads[0]), 1e-12)
     ball = region.centre, region.l2_radius**2
     return Problem(

@@ -33,8 +33,10 @@ class _Blocks:
 
     def __init__(self, matrix: sparse.csr_array) -> None:
         self._rows, entries = matrix.shape[0], matrix.tocoo()
-        layouts = [_layout(entries, rows) for rows in (1, *_BLOCK_ROWS) if rows < self._rows]
-        cost, rows, reads, places = min(layouts, key=lambda it: it[0], default=(np.inf, 0, 0, 0))
+        layouts: Any = [_layout(entries, rows) for rows in (1, *_BLOCK_ROWS) if rows < self._rows]
+        cost, rows, reads, places = min(
+            layouts, key=lambda it: it[0], default=(np.inf, 0, None, None)
+        )
         self._reads: Any = None
         if cost > matrix.shape[0] * matrix.shape[1]:
             self._weights = ops.convert_to_tensor(matrix.toarray().astype("float32"))

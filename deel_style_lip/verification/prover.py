@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-import numpy as np
 import threadpoolctl
 
 from deel_style_lip.verification.checker import Multipliers
@@ -38,9 +37,7 @@ class Prover:
 
     def __init__(self, judge: Judge, steps: int) -> None:
         self._judge, self._width = judge, _WIDTHS[0]
-        self._search = Search(
-            judge.network, judge.norm, bool(np.isfinite(judge.limits).any()), steps
-        )
+        self._search = Search(judge.network, judge.norm, steps)
 
     def proofs(self, claims: list[Claim], goes_on: Callable[[], bool]) -> Iterator[Outcome]:
         """Yields the outcome of each claim, until one of its input fails or `goes_on` says no."""

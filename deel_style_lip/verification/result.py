@@ -1,9 +1,12 @@
 """What `verify` returns."""
 
 import dataclasses
+import os
+from typing import Any
 
 import numpy as np
 
+from deel_style_lip.certificates import curves
 from deel_style_lip.certificates.certification import Certificate, lower_median
 from deel_style_lip.user_io import arguments
 from deel_style_lip.user_io.formatting import downward, percent
@@ -64,6 +67,12 @@ class Verification:
     def accuracy_ceiling(self) -> float:
         """The share that are right and not refuted. The true robust accuracy is at most this."""
         return float((self.certificate.right & ~self.refuted).mean())
+
+    def plot(self, path: str | os.PathLike[str] | None = None, *, ax: Any = None) -> Any:
+        """As `Certificate.plot`, with curves for what is verified and what is not refuted."""
+        own = self.certificate
+        radii = {"Certified": own.radii, "Verified": self.radii, "Not refuted": self.distances}
+        return curves.plot(radii, None if own.labels is None else own.right, own.norm, path, ax)
 
     @property
     def _radius(self) -> float:

@@ -28,8 +28,8 @@ def rewritten(function: RadiusFunction, shapes: Mapping[Value, Shape], split: bo
     Args:
         function: the classifier.
         shapes: those of its values, for a batch of one.
-        split: whether to write each ReLU but the last as (z + |z|)/2, and multiply the linear halves
-            out. The matrices then show how neighbouring layers cancel, but are several times larger.
+        split: whether to write each ReLU but the last as (z + |z|)/2, and multiply the linear
+            halves out. The matrices then show how neighbouring layers cancel, but are larger.
     """
     program = function.program
     units = [step for step in program.steps if isinstance(step.primitive, _SPLITTABLE)]
@@ -194,7 +194,7 @@ def _pieces(primitive: Any, shape: Shape) -> tuple[Segment, ...]:
         return matrices.column(constant, shape) if np.ndim(constant) else float(constant)
 
     if primitive is piecewise.ABS or isinstance(primitive, piecewise.Leaky):
-        slope = -1.0 if primitive is piecewise.ABS else each(primitive.slope)
+        slope = each(getattr(primitive, "slope", -1.0))
         return Segment(slope, high=0.0), Segment(1.0, low=0.0)
     if not isinstance(primitive, piecewise.Clip):
         return ()

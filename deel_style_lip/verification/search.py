@@ -58,17 +58,17 @@ class Search:
 
     Args:
         network: what to bound.
-        norm, has_limits: those of the regions.
+        norm: that of the regions.
         steps: how many a column takes, unless it leaves early.
     """
 
-    def __init__(self, network: Network, norm: str, has_limits: bool, steps: int) -> None:
+    def __init__(self, network: Network, norm: str, steps: int) -> None:
         self._network, self._norm, self.steps = network, norm, steps
         self._layers = [_in_float32(layer) for layer in network.layers]
         self._products = [Product(layer.affine.matrix) for layer in network.layers]
         # The number of each kind of parameter, for each layer or node.
         self._sizes = {("mu", 0): 1, ("m", 0): network.input_size}
-        is_round = norm == "l2" and not has_limits  # then the input's weights are best all equal
+        is_round = norm == "l2"  # against one ball, the input's weights are best all equal
         for k, layer in enumerate(network.layers):
             rows, columns = layer.affine.matrix.shape
             names = ("g", "p") if layer.is_opaque else ("g", "p", "slope", "secant")

@@ -71,7 +71,7 @@ def least_of_maxima(layer: Layer, limits: Any, z: Side, y: Side, library: Any) -
 
 
 def _lowest(segment: Segment, limits: Any, z: Side, y: Side, library: Any) -> tuple[Any, ...]:
-    """On a segment the terms are a parabola. Returns its lowest point, and whether there is none."""
+    """On a segment the terms are a parabola. Returns its lowest point, and if there is none."""
     slope, intercept, where = segment.slope, segment.intercept, library.where
     low, high = library.maximum(limits[0], segment.low), library.minimum(limits[1], segment.high)
     bend = z.weight + y.weight * slope**2

@@ -122,7 +122,7 @@ def verify(
             )
             found = Decisions(tools, inputs, batch.predictions, by_rival, right)
             with backend.full_precision(), tracing.custom_ops(False):
-                if np.ndim(epsilon) or epsilon is None:
+                if epsilon is None or np.ndim(epsilon):
                     found.attack_nearest()
                 if epsilon is None:
                     found.maximise_radii(max(1, _BISECTIONS + round(math.log2(effort))))

@@ -133,7 +133,7 @@ class Scale(Primitive):
 
     def rounding(self, shape: Shape) -> Rounding:
         if not self._multiplies and self.cancelled is None:
-            return Rounding(2, of_output=1.0, absolute=base.root_mean_square(self.shift))
+            return Rounding(2, of_output=1.0)
         # The count allows for a factor that the model computes, as by a root and a division.
         added = base.root_mean_square(self.shift if self.cancelled is None else self.cancelled)
         flushed = ((np.abs(self.factor) < 2 * _SUBNORMAL) & (self.factor != 0)).any()
