@@ -27,6 +27,7 @@ def test_the_readme_example_runs(tmp_path):
         "report",
         "scaling",
         "transport",
+        "verify",
     ],
 )
 def test_the_examples_of_a_page_run(page, monkeypatch, tmp_path):

@@ -65,6 +65,7 @@ def test_wasserstein(tutorial):
 def test_auditing(tutorial):
     found = tutorial(EPOCHS=15, ATTACKED=4)
     assert lip.Report.load("audit.json").data == found.report.data
+    assert found.verified.verified_accuracy > found.verified.certificate.certified_accuracy(0.25)
     assert found.errors["RobustModel"][10] < found.errors["Plain"][10]
 
 

@@ -38,7 +38,7 @@ class _Blocks:
             layouts, key=lambda it: it[0], default=(np.inf, 0, None, None)
         )
         self._reads: Any = None
-        if cost > matrix.shape[0] * matrix.shape[1]:
+        if reads is None or cost > matrix.shape[0] * matrix.shape[1]:
             self._weights = ops.convert_to_tensor(matrix.toarray().astype("float32"))
             return
         weights = np.zeros((len(reads), rows, reads.shape[1]), "float32")
