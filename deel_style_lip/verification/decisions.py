@@ -14,6 +14,7 @@ from deel_style_lip.verification.prover import Prover
 _JUST_ABOVE = 1 + 2.0**-40  # a radius holds below itself, and `epsilon` is to be included
 _RIVALS_FOR_THE_NEAREST = 9
 _MOST_PAIR_VALUES = 2**24  # of the attack's points that are held at once
+_INPUTS_PER_TURN = 64  # which are finished before the next, in case the time runs out
 _FIRST_SHARE = 0.9  # of the distance of the best attack, where the search for a radius starts
 
 
@@ -76,7 +77,8 @@ class Decisions:
             order = np.lexsort((found.leads, inputs))
             ranks = np.arange(len(order)) - np.searchsorted(inputs, inputs[order])
             claims = []
-            for rank, pair in sorted(zip(ranks, order, strict=True)):
+            turns = inputs[order] // _INPUTS_PER_TURN
+            for _, rank, pair in sorted(zip(turns, ranks, order, strict=True)):
                 index, rival = inputs[pair], rivals[pair]
                 if rank and hardest_only:
                     doubtful[index, rival] = False

@@ -51,8 +51,13 @@ class Prover:
         while goes_on():
             jobs = [job for job in jobs if job.claim.index not in failed]
             while len(jobs) < self._width and (claim := next(waiting, None)):
-                if claim.index not in failed:
-                    jobs.append(self._job(claim))
+                if claim.index in failed:
+                    continue
+                if (job := self._job(claim)).allowance < job.problem.attacked:
+                    jobs.append(job)
+                else:  # no bound can be above the lead at the attack's point
+                    failed.add(claim.index)
+                    yield Outcome(claim, None)
             if not jobs:
                 return
             problems, states = [job.problem for job in jobs], [job.state for job in jobs]

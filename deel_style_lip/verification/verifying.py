@@ -17,7 +17,7 @@ from deel_style_lip.certificates import certification
 from deel_style_lip.certificates.radii import RadiusFunction
 from deel_style_lip.data import labels
 from deel_style_lip.data.rows import Spool
-from deel_style_lip.program.inference import Runner
+from deel_style_lip.program.inference import Runner, entries_per_sample
 from deel_style_lip.program.steps import Step
 from deel_style_lip.user_io import arguments
 from deel_style_lip.verification import saved_proofs, search
@@ -30,6 +30,7 @@ from deel_style_lip.verification.result import Verification
 NORMS = ("l2", "linf")
 _SEARCH_STEPS, _ATTACK_STEPS, _BISECTIONS = 300, 30, 4
 _INPUTS_PER_BATCH, _VALUES_PER_BATCH = 1000, 2**22
+_MOST_ENTRIES = 2**21  # in all the layers of a model, past which the bound is not tried
 _SECONDS_BETWEEN_LINES = 10
 
 
@@ -101,6 +102,8 @@ def verify(
         return time.monotonic() - start < budget
 
     def provers(sample: np.ndarray) -> Iterator[tuple[bool, Prover]]:
+        if entries_per_sample(batches.function.program, sample.shape) > _MOST_ENTRIES:
+            return
         plain = batches.judge(sample, False)
         yield False, prover_of(plain)
         split = batches.judge(sample, True)
