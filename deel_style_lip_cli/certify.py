@@ -55,6 +55,14 @@ def run(
     (scored,) = printing.opened(source, [source.to_score(split)])
     encoding = Encoding.for_model(metadata, outputs, source, scored, divide_by, classes)
     units = encoding.units.replace("L2", norm.capitalize())
+    trained_on = TrainingData.from_metadata(metadata)
+    if (
+        divide_by
+        and trained_on
+        and not source.full_scale
+        and not trained_on.is_like(scored.profile.divided(divide_by))
+    ):
+        units += " These values are unlike its training inputs."
     if axis := layouts.colour_axis(scored.shape[1:], shape):
         lip.Certifier(loaded, task=task, float32=float32)  # it refuses what the wrapper would hide
         loaded, task = _for_grey_images(loaded, shape, axis), "classes"
@@ -82,7 +90,7 @@ def run(
     certificate = (
         verification.certificate if verification else lip.certify(loaded, stream, **options)
     )
-    caution = _caution(TrainingData.from_metadata(metadata), digest, scored.name)
+    caution = _caution(trained_on, digest, scored.name)
     if certificate.subject != repr(loaded.name):
         print(f"The radii hold for {certificate.subject}.")
     print(*filter(None, [units, caution]), sep="\n")

@@ -106,6 +106,11 @@ def _read(
     if held_out:
         metadata = {**encoding.to_metadata(), **record.to_metadata()}
         its_own = Encoding.for_model(metadata, fitted.classes, source, held_out[0], divide_by)
+        if not (source.full_scale or record.is_like(held_out[0].profile.divided(its_own.divisor))):
+            raise ValueError(
+                f"{data}: the splits {train.name} and {held_out[0].name} are stored at different "
+                "scales, which one --divide-by cannot undo. Save them alike."
+            )
         test, subject = _examples(held_out[0], its_own, shape, out), printing.name_of(held_out[0])
         if test.x.shape[1:] != shape:
             raise ValueError(f"{data}: training samples are {shape}, test ones {test.x.shape[1:]}.")

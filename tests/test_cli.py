@@ -298,3 +298,17 @@ def test_a_full_disk_after_the_last_epoch_loses_no_training(command, rng, monkey
         assert "lipschitz-model/saved_model: No space" in command("train", "--epochs", 2, status=1)
     assert "another run" in command("train", "--epochs", 2, "--seed", 1, status=1)
     assert "epoch" not in command("train", "--epochs", 2)
+
+
+def test_splits_or_images_at_another_scale_are_not_scored_in_silence(command, rng):
+    x, y = rng.integers(0, 240, (40, 4, 4), dtype="uint8"), np.arange(40) % 2
+    np.savez("mixed.npz", x_train=x * 1.0, y_train=y, x_test=x / 255, y_test=y)
+    assert "different scales" in command(
+        "train", "--data", "mixed.npz", "--divide-by", 255, status=1
+    )
+    np.savez("bright.npz", x=x, y=y)
+    np.savez("dark.npz", x=x // 64, y=y)
+    command("train", "--data", "bright.npz", "--epochs", 1)
+    certify = ["certify", "lipschitz-model/model.keras", "--data", "dark.npz"]
+    assert "--divide-by" in command(*certify, status=1)
+    assert "unlike its training inputs" in command(*certify, "--divide-by", 255)

@@ -44,6 +44,10 @@ class _Quantity:
 class Allowance:
     """The errors of a program, as linear forms that `evaluate` turns into numbers.
 
+    Args:
+        program, constants: what to bound.
+        finest: a rounding counts as at least this large, even in float64.
+
     Attributes:
         errors: for each value, how far any runtime's can be from the exact one.
         local: for each step that rounds, the error that it adds.
@@ -51,8 +55,8 @@ class Allowance:
         scales: see `expected_scales`.
     """
 
-    def __init__(self, program: Program, constants: Constants) -> None:
-        self._program, self._constants = program, constants
+    def __init__(self, program: Program, constants: Constants, finest: float = 0.0) -> None:
+        self._program, self._constants, self._finest = program, constants, finest
         self.roundings = {step: _rounding(step) for step in program.steps}
         self.scales = expected_scales(program, constants)
         self._places: dict[_Quantity, int] = {}
@@ -80,7 +84,7 @@ class Allowance:
             self._reordered(step, np.zeros(self._length))
             return [passed] * len(step.outputs)
         dtype, count = step.outputs[0].dtype, _count(rounding, [x.shape for x in step.inputs])
-        u = _unit_of(step, rounding)
+        u = max(_unit_of(step, rounding), self._finest)
         counted = step if count is None else None
         share = _MOST_UNKNOWN if count is None else count * u
         gamma = share / (1 - share) if share < 1 / 4 else math.inf

@@ -121,6 +121,8 @@ def class_names(classes: Sequence[Any] | None, count: int) -> list[str]:
     names = [str(name) for name in (range(count) if classes is None else classes)]
     if len(names) != count:
         raise ValueError(f"The model has {count} classes, but `classes` names {len(names)}.")
+    if len(set(names)) < count:
+        raise ValueError(f"Each class needs a name of its own, but `classes` is {names[:20]}.")
     return names
 
 
@@ -146,7 +148,7 @@ def _known_divisor(
     saved: Encoding | None, trained_on: TrainingData | None, source: Source, split: Split
 ) -> float:
     stored_as = _stored_as(source, split)
-    if saved and stored_as == saved.stored_as and stored_as.startswith("pixels"):
+    if saved and stored_as == saved.stored_as and source.full_scale:
         return saved.divisor
     if not (saved or trained_on):
         if "pixels" not in stored_as and not _may_be_other_pixels(split):

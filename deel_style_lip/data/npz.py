@@ -27,6 +27,10 @@ def source(path: Path) -> Source:
         keys = [name.removesuffix(".npy") for name in archive.namelist()]
     inputs, labels = (_by_split(keys, kind) for kind in _KINDS.values())
     pairs = {name: (inputs[name], labels[name]) for name in inputs if name in labels}
+    if named := [pair for name, pair in pairs.items() if role(name)]:
+        # A pair of another name may be a split only if its samples are alike, unlike `x_mean`.
+        like = _sample_shape(path, named[0][0])
+        pairs = {n: p for n, p in pairs.items() if role(n) or _sample_shape(path, p[0]) == like}
     if not pairs:
         raise ValueError(
             f"{path}: expected the arrays x and y, or x_train and y_train, but found "
@@ -37,7 +41,11 @@ def source(path: Path) -> Source:
         str(path),
         tuple(pairs),
         lambda names: [_split(path, name, *pairs[name]) for name in names],
-        unlabelled=tuple(key for key in others if role(key) in ("test", "validation")),
+        unlabelled=tuple(
+            key
+            for name, key in inputs.items()
+            if key in others and role(name) in ("test", "validation")
+        ),
         notes=(f"Skipped the arrays {', '.join(others)}.",) if others else (),
     )
 
@@ -46,9 +54,16 @@ def _by_split(keys: list[str], kind: str) -> dict[str, str]:
     """The arrays of one kind, by the rest of their names. A short name, such as `x`, wins."""
     found: dict[str, str] = {}
     for key in sorted(keys, key=len):
-        if match := re.fullmatch(rf"(?:{kind})[-_ ]?(.*)|(.*?)[-_ ]?(?:{kind})", key.lower()):
-            found.setdefault(match[1] or match[2] or WHOLE, key)
+        pattern = rf"(?:{kind})[-_ ]?(.*)|(.*?)[-_ ](?:{kind})|(train|test|val|valid)(?:{kind})"
+        if match := re.fullmatch(pattern, key.lower()):
+            found.setdefault(match[1] or match[2] or match[3] or WHOLE, key)
     return found
+
+
+def _sample_shape(path: Path, key: str) -> tuple[int, ...] | None:
+    with contextlib.suppress(ValueError), _Array.opened(path, key) as array:
+        return array.shape[1:]
+    return None
 
 
 def _split(path: Path, name: str, x: str, y: str) -> Split:

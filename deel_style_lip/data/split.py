@@ -137,9 +137,9 @@ class Source:
                 f"{self.where}: expected one split to train on, such as `train`, but found "
                 f"{', '.join(self.labelled)}."
             )
-        if (held_out := self._held_out(asked)) in (None, *training):
-            raise self._question(f"which one, other than {training[0]}, is held out for the test")
-        return [*training, str(held_out)]
+        if (held_out := self._held_out(asked)) is None:
+            raise self._question(f"the one to test on, or {training[0]} to hold out a part of that")
+        return list(dict.fromkeys([*training, held_out]))
 
     def skipped(self, read: list[str]) -> list[str]:
         """Notes on all that is not read."""

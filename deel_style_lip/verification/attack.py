@@ -32,10 +32,11 @@ class Attack:
         self, function: RadiusFunction, norm: str, limits: tuple[float, float], steps: int
     ) -> None:
         self._function, self._norm, self._steps = function, norm, steps
-        self._limits = (
-            np.array(limits)
-            .clip(-np.finfo(function.dtype).max, np.finfo(function.dtype).max)
-            .astype(function.dtype)
+        largest = float(np.finfo(function.dtype).max)
+        ends = np.clip(limits, -largest, largest)
+        rounded = ends.astype(function.dtype)  # and then inwards, so that each example is allowed
+        self._limits = np.where(
+            (rounded - ends) * [1, -1] < 0, np.nextafter(rounded, rounded[::-1]), rounded
         )
         self._step = backend.jitted(self._stepped, xla=False, any_size=True)
 
@@ -103,7 +104,10 @@ class Attack:
         def length(v: Tensor) -> Tensor:
             return norms.nonzero(ops.sqrt(ops.sum(v * v, axis=axes, keepdims=True)))
 
-        gradient, logits = backend.gradient_with(lead, point)
+        try:
+            gradient, logits = backend.gradient_with(lead, point)
+        except (LookupError, TypeError):  # TensorFlow lacks that of some kinds of resizing
+            gradient, logits = ops.zeros_like(point), lead(point)[1]
         leads = ops.sum(signs * logits, axis=1)
         sizes = ops.max(ops.abs(logits), axis=1) + ops.sum(ops.abs(gradient * point), axes) / 16
         needed = _CLEAR * sizes + 2 * function.tie + 1e-30

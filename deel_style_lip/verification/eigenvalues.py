@@ -43,7 +43,7 @@ def lanczos(apply: Callable[[Tensor], Tensor], start: Tensor) -> Tensor:
         )
         return count + 1, length * v, ops.divide_no_nan(w, length), diagonal, beside
 
-    zeros = ops.zeros((_LANCZOS_STEPS, start.shape[1]))
+    zeros = ops.zeros((_LANCZOS_STEPS, start.shape[1]), "float32")
     first = (ops.zeros((), "int32"), ops.zeros_like(start), unit(start), zeros, zeros)
     *_, diagonal, beside = ops.while_loop(lambda count, *_: count < _LANCZOS_STEPS, step, first)
     above = ops.transpose(beside)[:, :, None] * np.eye(_LANCZOS_STEPS, k=1, dtype="float32")

@@ -55,6 +55,11 @@ class Judge:
         shapes = {value: tuple(tensor.shape) for value, tensor in self._run(sample).items()}
         self.network = rewriting.rewritten(function, shapes, split)
         self._is_anchored = any(layer.step for layer in self.network.layers)
+        # Multiplying the matrices out rounds in float64. An allowance for float32 covers that a
+        # million times over, and one for float64 must be widened to.
+        self._coarse, proof = None, function.proof
+        if any(value.dtype == "float64" for value in function.program.producers):
+            self._coarse = rounding.Allowance(proof.program, proof.constants, finest=2.0**-33)
 
     def accepts(self, claim: Claim, multipliers: Multipliers) -> bool:
         anchors, allowance = self.anchors(claim.reference), self.allowance(claim)
@@ -87,7 +92,7 @@ class Judge:
     def allowance(self, claim: Claim) -> float:
         """The lead that rounding could undo anywhere in the region, or ∞ if the claim is amiss."""
         function, region, (own, rival) = self._function, self.region(claim), claim.classes
-        found = function.by_rival(self._run(claim.x))
+        found = function.by_rival(tensors := self._run(claim.x))
         radii, error, growth = (np.broadcast_to(v, found.radii.shape)[0] for v in found[1:])
         distance = region.l2_radius * (1 + 2.0**-20)
         if not (
@@ -97,11 +102,13 @@ class Judge:
             and self.limits[0] <= claim.x.min() <= claim.x.max() <= self.limits[1]
         ):
             return math.inf
-        # The anchors come from a rounded run too. And multiplying the matrices out rounds in
-        # float64, which only an allowance for float32 covers with room to spare.
-        dtypes = {value.dtype for value in function.program.producers}
-        times = (1 + self._is_anchored) * (2.0**20 if dtypes == {"float64"} else 1) * (1 + 2.0**-10)
-        return times * float(error[rival] + distance * growth[rival]) + function.tie
+        lead = float(error[rival] + distance * growth[rival])
+        if self._coarse is not None:
+            form = self._coarse.errors[function.program.outputs[0]] / function.logit_scale
+            offset, slope = self._coarse.evaluate([form], tensors, "float64")
+            lead += math.sqrt(2) * float(offset[0, 0] + distance * slope[0])
+        # Twice if there are anchors, which come from a rounded run too.
+        return (1 + self._is_anchored) * (1 + 2.0**-10) * lead + function.tie
 
     def _compare(self, claim: Claim, anchors: list[Anchor], allowance: float) -> None:
         """A net under the rewriting: at the reference, the network must have the program's lead."""

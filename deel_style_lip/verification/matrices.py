@@ -23,13 +23,15 @@ Shape = tuple[int, ...]  # with a first axis, along which the primitive is repea
 Matrix = tuple[sparse.csr_array, np.ndarray]  # on all the inputs in a row, and the bias
 
 
-def matrix_of(primitive: Primitive, inputs: list[Shape], outputs: list[Shape]) -> Matrix | None:
+def matrix_of(
+    primitive: Primitive, inputs: list[Shape], outputs: list[Shape], dtype: str
+) -> Matrix | None:
     """That to all the outputs in a row, or `None` if the primitive is not affine or too large."""
     size, output = sum(map(math.prod, inputs)), outputs[0]
     if max(size, sum(map(math.prod, outputs))) >= MOST_ENTRIES:
         return None
     if isinstance(primitive, Move):
-        return _moved(primitive.apply, inputs)
+        return _moved(primitive.apply, inputs, dtype)
     if isinstance(primitive, affine.Cast) or primitive is NEGATIVE:
         return weighted(inputs, output, [-1.0 if primitive is NEGATIVE else 1.0], None)
     if isinstance(primitive, affine.Scale):
@@ -73,9 +75,9 @@ def weighted(inputs: list[Shape], output: Shape, weights: list[Any], shift: Any)
     return sum(others, first), column(shift, output)
 
 
-def _moved(function: Callable[..., Any], inputs: list[Shape]) -> Matrix:
+def _moved(function: Callable[..., Any], inputs: list[Shape], dtype: str = "float32") -> Matrix:
     def result(arrays: list[np.ndarray]) -> np.ndarray:
-        moved = function(*(ops.convert_to_tensor(x.astype("float32")) for x in arrays))
+        moved = function(*(ops.convert_to_tensor(x.astype(dtype), dtype) for x in arrays))
         parts = moved if isinstance(moved, list | tuple) else [moved]
         return np.concatenate([np.asarray(part, np.float64).ravel() for part in parts])
 

@@ -72,8 +72,9 @@ class _Rewriter:
         z, gain = self._stacked(inputs), self._gains[step]
         # The step's constant as a function of all its inputs in one vector.
         constant = gain.of([1.0] * len(inputs)) * _ROUNDED_UP
+        dtype = step.inputs[0].dtype
         used = sum(layer.affine.matrix.nnz for layer in self.layers)
-        if used < _MOST_ENTRIES and (found := matrices.matrix_of(primitive, ins, outs)):
+        if used < _MOST_ENTRIES and (found := matrices.matrix_of(primitive, ins, outs, dtype)):
             if _fills_in(found[0], z.matrix, 2**22 if self._split else 2**18):
                 return _composed(*found, self._add(z, pieces=(Segment(1.0),)), constant)
             norm = gain.of([x.norm for x in inputs]) * _ROUNDED_UP

@@ -232,6 +232,16 @@ def test_stray_and_unlabelled_images_do_not_lead_to_the_training_split(tmp_path)
         scored(npz(tmp_path, x=[1], y=[1], x_test=[1]))
 
 
+def test_other_pairs_of_arrays_are_no_splits(pixels, tmp_path):
+    y = np.arange(12) % 2
+    source = sources.find(
+        str(npz(tmp_path, x=pixels, y=y, x_mean=pixels[0], y_mean=0.5, val_idx=y))
+    )
+    assert source.to_train() == [source.to_score()] == ["all"]
+    source = sources.find(str(npz(tmp_path, x_train=pixels, y_train=y, x_more=pixels, y_more=y)))
+    assert source.to_train("train") == ["train"]
+
+
 def test_links_are_read_or_counted(tmp_path):
     for name in ("data/a/1.png", "elsewhere/2.png"):
         save(Image.new("L", (2, 2)), tmp_path / name)

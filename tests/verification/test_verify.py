@@ -247,3 +247,33 @@ np.testing.assert_allclose(found.radii, saved["radii"], rtol=1e-4)
 print(abs(trainer.train_on_batch(saved["x"], saved["y"]) / saved["loss"] - 1) < 1e-4)
 """
     assert python("-c", program, cwd=SAVED, **ON_JAX).stdout.split()[-1] == "True"
+
+
+@pytest.mark.parametrize("floatx", ["float32", "float64"])
+def test_a_float64_model_is_verified_as_far_as_its_float32_twin(floatx, ordinary):
+    model, x, y = ordinary
+    expected = lip.verify(model, x[:10], y[:10], 0.3).proven
+    keras.config.set_floatx(floatx)
+    stack = [layers.Dense(old.units, old.activation, dtype="float64") for old in model.layers]
+    wide = keras.Sequential([keras.Input((64,), dtype="float64"), *stack])
+    wide.set_weights(model.get_weights())
+    np.testing.assert_array_equal(lip.verify(wide, x[:10], y[:10], 0.3).proven, expected)
+
+
+def test_a_float64_padding_is_not_rounded():
+    keras.config.set_floatx("float64")
+    keras.config.set_dtype_policy("float64")
+
+    def body(x):
+        padded = keras.ops.pad(x, [(0, 0), (0, 1)], constant_values=2.0**20 + 0.06)
+        hidden = layers.Dense(1, "relu", True, "ones", keras.initializers.Constant(-(2.0**20)))
+        return 0.01 - hidden(padded)
+
+    found = lip.verify(functional(body, (1,)), [[-0.075]], epsilon=[0.02, 0.05])
+    assert 0.02 < found.radii[0] <= 0.025
+
+
+def test_a_layer_without_a_gradient_is_not_attacked(rng):
+    resized = layers.Resizing(2, 2, "area")
+    model = functional(lambda x: layers.Dense(2)(layers.Flatten()(resized(x))), (4, 4, 1))
+    assert not lip.verify(model, normal(rng, 2, 4, 4, 1), epsilon=9.0, effort=0.1).refuted.any()
