@@ -168,18 +168,26 @@ def _rounding(
     ]
     total = np.sum(given.mu[0] * (sizes[0] + np.abs(ball[0])) ** 2) + given.mu[0].item() * ball[1]
     for k, (layer, anchor) in enumerate(zip(network.layers, anchors, strict=True)):
-        read = layer.affine.gathered(sizes)
-        z = layer.affine.magnitudes @ read + np.abs(layer.affine.bias)
-        if anchor is not None:
-            z = z + np.abs(anchor[0])
-            total += given.mu[k + 1].item() * np.sum(
-                np.vstack([sizes[k + 1], z * layer.constant]) ** 2
-            )
-        if not layer.is_opaque:
-            sizes[k + 1] = sizes[k + 1] + layer.constant * layer.greatest(z)
+        affine, (low, high) = layer.affine, ranges.inner[k]
+        read, centres = affine.gathered(sizes), affine.gathered(given.m)
+        # The sizes of the sums in the centre ζ and in Wᵀg, and that of the unit's own numbers.
+        sums = affine.magnitudes @ np.hstack([np.abs(centres), read]) + np.abs(affine.bias)
+        z = (
+            np.abs(low)
+            + np.abs(high)
+            + np.abs(affine(given.m))
+            + np.abs(anchor[0] if anchor else 0)
+        )
         z = np.repeat(layer.greatest(z), layer.group, axis=0)
-        total += np.sum(np.abs(given.g[k]) * z + np.abs(given.p[k]) * z**2)
-        total += np.sum(np.abs(given.q[k]) * read**2)
+        if layer.is_opaque:
+            both = np.vstack([sizes[k + 1], z * layer.constant])
+            total += given.mu[k + 1].item() * np.sum(both**2)
+        else:
+            sizes[k + 1] = sizes[k + 1] + layer.constant * layer.greatest(z)
+        total += np.sum(np.abs(given.g[k]) * (z + sums[:, 1:]))
+        total += np.sum(np.abs(given.p[k]) * z * (z + sums[:, :1])) + np.sum(
+            np.abs(given.q[k]) * read**2
+        )
     last = network.logits
     total += np.sum((last.magnitudes @ last.gathered(sizes) + np.abs(last.bias))[[*classes]])
     matrices = [last.matrix, *(layer.affine.matrix for layer in network.layers)]

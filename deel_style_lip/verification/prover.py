@@ -1,6 +1,7 @@
 """Runs the search on the open pairs of inputs and rivals, and hands its results to the judge."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -30,6 +31,7 @@ class _Job:
     allowance: float
     problem: Problem
     state: State
+    best: float = -math.inf  # of its bounds so far, which rise and fall with Adam's steps
 
 
 class Prover:
@@ -65,15 +67,15 @@ class Prover:
             for column, job in enumerate(list(jobs)):
                 job.state, spare = states[column], bounds[column] - job.allowance
                 share, problem = job.state.done.item() / self._search.steps, job.problem
+                job.best = max(job.best, spare)
+                # The later steps seldom close half of the gap to the attack.
+                is_hopeless = share >= 0.5 and job.best < -max(problem.attacked, problem.drop / 2)
                 if spare > 0 and (checked := self._checked(job.claim, multipliers_of(column))):
                     jobs.remove(job)
                     yield Outcome(job.claim, checked)
-                # The later steps seldom close half of the gap to the attack.
-                elif share >= 1 or (
-                    share >= 0.4 and not spare > -max(problem.attacked, problem.drop / 4)
-                ):
+                elif share >= 1 or is_hopeless:
                     failed.add(job.claim.index)
-                    yield Outcome(job.claim, None, bool(spare > -problem.attacked * (1.5 - share)))
+                    yield Outcome(job.claim, None, job.best > -problem.attacked * (1.5 - share))
 
     def _job(self, claim: Claim) -> _Job:
         judge = self._judge
