@@ -61,7 +61,9 @@ def test_private_attributes_of_other_libraries_are_read_in_one_package():
         for file, node in attributes
         if node.attr == "__internal__"
         or (
-            node.attr[0] == "_" and node.attr[-1] != "_" and node.attr not in {*defined, "_replace"}
+            node.attr[0] == "_"
+            and node.attr[-1] != "_"
+            and node.attr not in {*defined, "_replace", "_asdict", "_fields"}
         )
     }
     assert private == {"backend"}

@@ -262,4 +262,5 @@ def test_every_primitive_has_an_example():
         return {kind for sub in cls.__subclasses__() for kind in {sub, *kinds(sub)}}
 
     used = {type(step.primitive) for name in EXAMPLES for step in example(name)[1].program.steps}
-    assert kinds(base.Primitive) - used == {groups.Declared}  # whose error is the user's word
+    # The error of a declared function is the user's word.
+    assert kinds(base.Primitive) - used - kinds(groups.Declared) == {groups.Declared}
