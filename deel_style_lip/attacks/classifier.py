@@ -58,7 +58,8 @@ class Classifier:
         self._model, self._kernels = model, holding.kernels_of(model)
         self._reader = Runner(lambda inputs: (), program)
         try:
-            self.run = backend.compiled(self._run, source.shape, source.dtype)
+            with internals.name_scopes_closed():
+                self.run = backend.compiled(self._run, source.shape, source.dtype)
         except Exception:  # some models only run eagerly; any other fault shows there again
             self.run = self._run
 

@@ -4,6 +4,7 @@ Each name is looked up where it is used, so that importing this package and load
 a release that moves one.
 """
 
+import contextlib
 import inspect
 import itertools
 from collections.abc import Callable, Iterator
@@ -91,6 +92,19 @@ def is_being_vectorized() -> bool:
 def logits_behind(probabilities: Any) -> Any:
     """What Keras notes on the result of a softmax or a sigmoid, where it can, or `None`."""
     return getattr(probabilities, "_keras_logits", None)
+
+
+@contextlib.contextmanager
+def name_scopes_closed() -> Iterator[None]:
+    """A trace that fails on a layer's name leaves scopes open, which would rename later layers."""
+    from keras.src.backend.common import global_state
+
+    scopes = global_state.get_global_attribute("name_scope_stack", [], set_to_default=True)
+    depth = len(scopes)
+    try:
+        yield
+    finally:
+        del scopes[depth:]
 
 
 def compiled_metrics(model: keras.Model) -> list[Any]:

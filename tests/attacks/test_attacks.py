@@ -147,6 +147,7 @@ def test_tied_logits_are_at_distance_zero(name):
 def test_a_model_that_only_runs_eagerly():
     model = functional(layers.Identity(name="no scope name"), (2,))
     assert attack(model, [[3.0, 1.0]], attacks="fgm").distances == pytest.approx(2**0.5, 1e-3)
+    assert functional(layers.Dense(1, name="later")).weights[0].path == "later/kernel"
 
 
 def test_outputs_that_show_no_decision_are_refused(rng):
