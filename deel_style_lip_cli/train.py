@@ -97,7 +97,7 @@ def _read(
     train, *held_out = printing.opened(source, source.to_train(asked))
     encoding = Encoding.for_training(source, train, divide_by)
     check_class_count(len(encoding.classes))
-    if not (task or source.classes or train.counts) and all(map(_is_number, train.classes)):
+    if not (task or source.classes or train.counts) and all(map(labels.is_number, train.classes)):
         values, counts = np.array(list(train.classes), int), np.array([*train.classes.values()])
         labels.check_not_a_quantity(values, counts, "pass --task classes")
 
@@ -137,7 +137,3 @@ def _examples(split: Split, encoding: Encoding, shape: tuple[int, ...], out: Pat
 
     rows = Rows.of(Spool(inputs(), out, len(split)), encoding.divisor)
     return Examples(rows, np.concatenate(found), len(encoding.classes))
-
-
-def _is_number(name: str) -> bool:
-    return name.removeprefix("-").isdecimal()

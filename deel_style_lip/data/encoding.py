@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from deel_style_lip.data import record
+from deel_style_lip.data import labels, record
 from deel_style_lip.data.record import TrainingData
 from deel_style_lip.data.split import Source, Split
 
@@ -204,7 +204,7 @@ def _numbers(outputs: int) -> tuple[str, ...]:
 
 def _numbered(split: Split, outputs: int) -> tuple[str, ...]:
     """The classes of a model that does not record them: the labels must then be its numbers."""
-    if not all(name.removeprefix("-").isdecimal() for name in split.classes):
+    if not all(map(labels.is_number, split.classes)):
         raise ValueError(
             "The labels are names, and the model does not record which output is which. "
             "List them in order with --classes."
@@ -220,4 +220,4 @@ def _describe(source: Source, split: Split) -> str:
 
 def _natural(name: str) -> tuple[int, int, str]:
     """Numbers in their order, so that class 10 comes after class 9; then names."""
-    return (0, int(name), name) if name.removeprefix("-").isdecimal() else (1, 0, name)
+    return (0, int(name), name) if labels.is_number(name) else (1, 0, name)

@@ -113,6 +113,11 @@ def as_classes(stored: np.ndarray, where: str) -> np.ndarray:
     return stored.astype(np.int64)
 
 
+def is_number(name: str) -> bool:
+    """Whether a class's name is a whole number."""
+    return name.removeprefix("-").isdecimal()
+
+
 def check_not_a_quantity(values: np.ndarray, counts: np.ndarray, how_to_insist: str) -> None:
     """Raises if these whole-number labels, with these counts, look like a regression's target."""
     if len(values) <= _MOST_WITHOUT_DOUBT:
