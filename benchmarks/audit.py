@@ -38,11 +38,12 @@ def worst_cases(rng: np.random.Generator) -> None:
     y = rng.integers(10, size=10**6)
     logits = (rng.normal(size=(len(y), 10)) + 3 * np.eye(10)[y]).astype("float32")
     ordinal, radii = np.abs(np.arange(10)[:, None] - np.arange(10)), np.linspace(0, 2, 1000)
-    for name, options in {
+    cases: dict[str, dict] = {
         "labels fixed": {},
         "kappa=0.1": {"kappa": 0.1},
         "kappa=0.1, ordinal labels": {"kappa": 0.1, "label_metric": ordinal},
-    }.items():
+    }
+    for name, options in cases.items():
         _, seconds = timed(lip.dro.robust_risk, model, logits, y, radii, **options)
         print(f"robust_risk, a million rows and 1,000 radii, {name}: {seconds}")
     print("robust_error, likewise:", timed(lip.dro.robust_error, model, logits, y, radii)[1])

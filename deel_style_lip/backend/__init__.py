@@ -13,8 +13,6 @@ from keras import ops
 
 Tensor = Any
 Shape = tuple[int | None, ...]
-P = ParamSpec("P")
-T = TypeVar("T")
 
 TENSORFLOW = keras.backend.backend() == "tensorflow"
 if TENSORFLOW:
@@ -28,7 +26,7 @@ else:
     )
 
 
-def without_autograph(function: Callable[P, T]) -> Callable[P, T]:
+def without_autograph[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Keeps `tf.function` from rewriting code that needs no rewriting. Keras's own is exempt."""
     return tf.autograph.experimental.do_not_convert(function) if TENSORFLOW else function
 
@@ -38,7 +36,7 @@ def eagerly() -> contextlib.AbstractContextManager[Any]:
     return tf.init_scope() if TENSORFLOW else jax.ensure_compile_time_eval()
 
 
-def compiled(function: Callable[[Tensor], T], shape: Shape, dtype: str) -> Callable[[Tensor], T]:
+def compiled[T](function: Callable[[Tensor], T], shape: Shape, dtype: str) -> Callable[[Tensor], T]:
     """A function of one tensor, as a TensorFlow graph or under `jax.jit`."""
     if not TENSORFLOW:
         return jax.jit(function)
@@ -46,12 +44,12 @@ def compiled(function: Callable[[Tensor], T], shape: Shape, dtype: str) -> Calla
     return graph.get_concrete_function(tf.TensorSpec(shape, dtype))
 
 
-def graph_function(function: Callable[..., T], xla: bool = False) -> Callable[..., T]:
+def graph_function[T](function: Callable[..., T], xla: bool = False) -> Callable[..., T]:
     """A TensorFlow function of any tensors, traced as it is needed."""
     return tf.function(function, autograph=False, reduce_retracing=True, jit_compile=xla)
 
 
-def jitted(function: Callable[..., T], xla: bool, any_size: bool = False) -> Callable[..., T]:
+def jitted[T](function: Callable[..., T], xla: bool, any_size: bool = False) -> Callable[..., T]:
     """A compiled function of any structures of tensors. JAX always uses XLA.
 
     With `any_size`, TensorFlow may trace it with unknown sizes, in place of once for each.
@@ -61,7 +59,7 @@ def jitted(function: Callable[..., T], xla: bool, any_size: bool = False) -> Cal
     return tf.function(function, autograph=False, reduce_retracing=any_size, jit_compile=xla)
 
 
-def gradient_with(function: Callable[[Tensor], tuple[Tensor, T]], x: Tensor) -> tuple[Tensor, T]:
+def gradient_with[T](function: Callable[[Tensor], tuple[Tensor, T]], x: Tensor) -> tuple[Tensor, T]:
     """The gradient of the sum of a function's first result, and its second result."""
 
     def total(inputs: Tensor) -> tuple[Tensor, T]:
@@ -91,7 +89,7 @@ def is_traced(tensor: Tensor) -> bool:
     return tf.is_symbolic_tensor(tensor) if TENSORFLOW else isinstance(tensor, jax.core.Tracer)
 
 
-def branch(condition: Tensor, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
+def branch[T](condition: Tensor, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     """`ops.cond`, except that outside compiled code JAX does not compile both sides anew."""
     if is_traced(condition):
         return ops.cond(condition, if_true, if_false)
@@ -135,7 +133,7 @@ def tf32_possible() -> bool:
     return _TF32_SWITCH.is_wanted() and bool(tf.config.get_visible_devices("GPU"))
 
 
-def precisely(function: Callable[..., T], *tensors: Tensor) -> T:
+def precisely[T](function: Callable[..., T], *tensors: Tensor) -> T:
     """Computes `function` without TF32, whenever and in whichever thread its graph runs.
 
     An op of TensorFlow cannot ask for a precision, so where TF32 is possible it gets float64.

@@ -7,7 +7,7 @@ import struct
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from deel_style_lip import backend
 from deel_style_lip.backend import internals, tracing
@@ -16,7 +16,6 @@ from deel_style_lip.user_io import arguments
 if backend.TENSORFLOW:
     import tensorflow as tf
 
-T = TypeVar("T")
 SETTING = "DEEL_STYLE_LIP_NATIVE"
 _LIBRARY = Path(__file__).parents[1] / "_ops.abi3.so"
 _REMEDY = (
@@ -67,7 +66,7 @@ def native_status() -> NativeStatus:
     return NativeStatus(library is not None, reason, library and _gpu_library())
 
 
-def dispatch(
+def dispatch[T](
     native: Callable[[Any], T],
     twin: Callable[[], T],
     gpu_trial: Callable[[Any, str], None] | None = None,

@@ -4,7 +4,7 @@ import contextlib
 import contextvars
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 from deel_style_lip import backend
 from deel_style_lip.backend import Tensor, internals
@@ -12,14 +12,13 @@ from deel_style_lip.backend import Tensor, internals
 if backend.TENSORFLOW:
     import tensorflow as tf
 
-T = TypeVar("T")
 
 _NOT_INLINED = {"_noinline": True}
 _custom_ops = contextvars.ContextVar[bool]("custom_ops")
 
 
 @contextlib.contextmanager
-def setting(variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
+def setting[T](variable: contextvars.ContextVar[T], value: T) -> Iterator[None]:
     """Gives a context variable a value inside a `with` block."""
     token = variable.set(value)
     try:

@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import re
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 import keras
 import numpy as np
@@ -15,10 +15,8 @@ from deel_style_lip.user_io import arguments
 
 PACKAGE = "deel_style_lip"  # the prefix of our class names in saved files
 
-_Class = TypeVar("_Class", bound=type)
 
-
-def serializable(cls: _Class) -> _Class:
+def serializable[Class: type](cls: Class) -> Class:
     """Lets Keras load the class from a saved file."""
     return keras.saving.register_keras_serializable(PACKAGE)(cls)
 

@@ -76,7 +76,7 @@ class TrainingData:
             return False
         if not self.magnitude:
             return inputs.high < self.high + 40 * margin
-        ratio = np.abs(inputs.drawn).mean() / self.magnitude
+        ratio = float(np.abs(inputs.drawn).mean()) / self.magnitude
         return inputs.drawn.size < _FEWEST_FOR_A_MEAN or 1 / _MOST_RATIO < ratio < _MOST_RATIO
 
 

@@ -5,15 +5,13 @@ import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import keras
 
 from deel_style_lip.backend import Shape, Tensor
 from deel_style_lip.program.primitives.base import Primitive
 from deel_style_lip.program.walk import Call
-
-T = TypeVar("T")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -61,7 +59,7 @@ class Program:
     outputs: tuple[Value, ...]
     low_precision: str | None = None
 
-    def interpret(
+    def interpret[T](
         self, inputs: Sequence[T], visit: Callable[[Step, list[T]], Sequence[T]]
     ) -> dict[Value, T]:
         """Pushes anything through the steps, such as tensors or bounds. Every pass uses it."""

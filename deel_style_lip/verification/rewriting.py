@@ -157,7 +157,7 @@ class _Rewriter:
             groups = np.pad(groups, [(0, 0), (0, -groups.shape[1] % size)], "edge")
             is_last, count = groups.shape[1] == size, groups.size // size
             pieces = _pieces(clip, (count,)) if clip and is_last else (Segment(1.0),)
-            z = _taken(z, groups, np.bincount(groups.ravel()).max())
+            z = _taken(z, groups, int(np.bincount(groups.ravel()).max()))
             z = self._add(z, size=count, pieces=pieces, group=size)
             if is_last:
                 return _scaled(z, sign)

@@ -110,7 +110,7 @@ def _take(call: Call) -> list[Primitive]:
     size, indices = known_size(call, call.operation.axis), np.ravel(call.args[1])
     if not ((-size <= indices) & (indices < size)).all():
         raise NoBound("an index is out of range")
-    return _moved(call, np.bincount(indices % size).max())
+    return _moved(call, int(np.bincount(indices % size).max()))
 
 
 @rule("ops.Pad", "pad_width mode", arguments="constant_values")
