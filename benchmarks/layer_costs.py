@@ -19,7 +19,6 @@ from interfaces import milliseconds
 
 import deel_style_lip as lip
 from deel_style_lip.certificates.radii import RadiusFunction
-from deel_style_lip.program.steps import Step
 
 OURS, STOCK = lip.layers, keras.layers
 SIZES = {"24x24x24, batch 64": (64, 24, 24), "6x6x200, batch 32": (32, 6, 200)}
@@ -106,9 +105,9 @@ def bounds() -> None:
         print(f"{name}: {bound:.3g} in {seconds:.1f} s; the process has peaked at {peak:.2f} GB")
     x = np.random.default_rng(0).random((8, 224, 224, 3), "float32")
     function = RadiusFunction(lip.models.convnet(x.shape[1:], 2, data=x))
-    found = function.by_rival(function.program.interpret([keras.ops.array(x)], Step.apply))
+    found = function.by_rival(function.run(keras.ops.array(x)))
     head = np.asarray(function.proof.model.layers[-1].effective_kernel())
-    lost = 2 * np.max(found.error) / np.linalg.norm(head[:, 0] - head[:, 1])
+    lost = 2 * np.max(found.rates.error) / np.linalg.norm(head[:, 0] - head[:, 1])
     print(f"A convnet on 224×224 images: rounding takes {lost:.3f} off a radius")
 
 

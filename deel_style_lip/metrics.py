@@ -50,6 +50,7 @@ class _PerSample(keras.metrics.Mean, metaclass=abc.ABCMeta):
         """What is averaged; `truth` is 1 for a sample's true outputs, else 0."""
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
+        y_true, y_pred, sample_weight = _by_pixel(y_true, y_pred, sample_weight)
         truth, logits, valid = _decoded(self, y_true, y_pred)
         values = ops.cast(self.per_sample(truth, logits), self.dtype)
         super().update_state(ops.where(valid, values, math.nan), sample_weight)
@@ -110,6 +111,7 @@ class FromLogits(keras.metrics.Metric):
         )
 
     def update_state(self, y_true: Tensor, y_pred: Tensor, sample_weight: Tensor = None) -> None:
+        y_true, y_pred, sample_weight = _by_pixel(y_true, y_pred, sample_weight)
         logits = ops.cast(labels.as_logits(y_pred), self.dtype)
         one_class = self.multiclass and logits.shape[1] > 1
         truth, _ = labels.decode(y_true, logits.shape[1], exclusive=one_class)
@@ -359,6 +361,18 @@ def _leads(logits: Tensor) -> Tensor:
     top = ops.one_hot(ops.argmax(logits, axis=1), logits.shape[1], dtype=logits.dtype)
     behind = logits - ops.max(logits, axis=1, keepdims=True)
     return ops.where(top > 0, scores.lead(top, logits)[:, None], behind)
+
+
+def _by_pixel(y_true: Tensor, y_pred: Tensor, weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For maps, each pixel counts as a sample."""
+    y_pred = ops.convert_to_tensor(y_pred)
+    if weights is not None and len(y_pred.shape) > 2:
+        weights = ops.convert_to_tensor(weights)
+        weights = ops.reshape(
+            weights, (*ops.shape(weights), *[1] * (len(y_pred.shape) - len(weights.shape)))
+        )
+        weights = ops.ravel(ops.broadcast_to(weights, ops.shape(y_pred[..., :1])))
+    return *labels.flattened_maps(y_true, y_pred), weights
 
 
 def _decoded(metric: Any, y_true: Tensor, y_pred: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,22 +1,21 @@
 """The `certify` command. Its keywords are the options of `main`."""
 
+import dataclasses
 import hashlib
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import keras
-
 import deel_style_lip as lip
-from deel_style_lip.certificates import classifier, curves
-from deel_style_lip.data import Encoding, layouts, record, rows, sources
+from deel_style_lip.certificates import certification, curves
+from deel_style_lip.certificates.decision import Decision
+from deel_style_lip.certificates.radii import RadiusFunction
+from deel_style_lip.data import record, units
 from deel_style_lip.data.record import Digest, TrainingData
-from deel_style_lip.data.split import WHOLE, Pair, role
+from deel_style_lip.data.task import Settings
 from deel_style_lip.program import lowering
 from deel_style_lip.report import document, requirements
 from deel_style_lip.user_io import arguments, files
-from deel_style_lip.user_io.formatting import percent
-from deel_style_lip_cli import loading, printing
+from deel_style_lip_cli import loading, printing, rows_file, scoring
 
 _NOT_MET = 3  # the exit status; 1 and 2 are for mistakes
 _TRAINING_SPLIT = (
@@ -29,8 +28,9 @@ def run(
     model: Path,
     data: str,
     split: str | None,
+    target: list[str] | None,
     epsilon: list[float] | None,
-    norm: str,
+    norm: str | None,
     require: list[str],
     verify: bool,
     input_range: list[float] | None,
@@ -39,8 +39,12 @@ def run(
     attacked: int | None,
     classes: list[str] | None,
     plot: Path | None,
+    out: Path | None,
     divide_by: float | None,
     task: str | None,
+    threshold: list[float] | None,
+    tolerance: Any,
+    ignore_class: int | None,
     float32: bool,
     overwrite: bool,
 ) -> int:
@@ -48,63 +52,85 @@ def run(
     if (input_range or seconds) and not verify:
         raise ValueError("--input-range and --seconds are for --verify: pass that too.")
     _check_destinations(report, attacked, plot, overwrite)
+    if out:
+        rows_file.check(out, overwrite, data)
     loaded, metadata = loading.load(model)
-    tensor, outputs = classifier.ends(lowering.lower(loaded))
-    shape = tensor.shape[1:]
-    source = sources.find(data, model_size=layouts.image_size(shape))
-    (scored,) = printing.opened(source, [source.to_score(split)])
-    encoding = Encoding.for_model(metadata, outputs, source, scored, divide_by, classes)
-    units = encoding.units.replace("L2", norm.capitalize())
-    trained_on = TrainingData.from_metadata(metadata)
-    if (
-        divide_by
-        and trained_on
-        and not source.full_scale
-        and not trained_on.is_like(scored.profile.divided(divide_by))
-    ):
-        units += " These values are unlike its training inputs."
-    if axis := layouts.colour_axis(scored.shape[1:], shape):
-        lip.Certifier(loaded, task=task, float32=float32)  # it refuses what the wrapper would hide
-        loaded, task = _for_grey_images(loaded, shape, axis), "classes"
-        shape = loaded.input_shape[1:]
-        units += " They are between the grey images, which the model gets in all three channels."
-    if not (epsilon or required) and Encoding.from_metadata(metadata) and norm == "l2":
-        epsilon = [metadata["epsilon"]]
+    given = Settings(task, threshold, tolerance, norm, ignore_class, classes)
+    recorded = Settings.of_model(loaded)
+    decision = Decision.of(loaded, lowering.lower(loaded), given.over(recorded))
+    if loading.is_table(data, target, split=split, divide_by=divide_by):
+        scored, scorer = scoring.from_table(data, target, loaded, decision), loaded
+    else:
+        scored, scorer = scoring.from_arrays(data, split, loaded, decision, divide_by, classes)
+    function = RadiusFunction(loaded, given, float32, scored.columns)
+    names = (
+        list(scored.encoding.classes)
+        if scored.encoding and scored.encoding.classes
+        else decision.names
+    )
+    options: dict[str, Any] = {
+        "task": decision.task,
+        "threshold": threshold,
+        "tolerance": function.tolerance,
+        "norm": function.norm,
+        "ignore_class": decision.ignore_class,
+    }
+    if scorer is not loaded or names != decision.names:
+        function = RadiusFunction(
+            scorer, Settings(**options, names=names, temperature=recorded.temperature), float32
+        )
+    for item in required:
+        item.check(decision.task, names)
     epsilons = list(dict.fromkeys([*(epsilon or []), *(item.epsilon for item in required)]))
-
-    def batches() -> Iterator[Pair]:
-        for x, y in printing.with_progress(scored):
-            yield rows.scaled(layouts.shaped(x, shape), encoding.divisor), encoding.labels(y)
+    is_recorded = function.tolerance is not None or function.norm == (recorded.norm or "l2")
+    if not epsilons and is_recorded and (own := given.over(recorded).epsilon):
+        epsilons = [own]
+    if decision.task == "regression" and (not epsilons or (verify and len(epsilons) > 1)):
+        raise ValueError(
+            "The model is a regression, so its intervals need --epsilon, and --verify takes "
+            "just one. If its largest output is its prediction, pass --task classes."
+        )
 
     digest = Digest()
-    stream = ((digest.add(x), y) for x, y in batches())
-    options: dict[str, Any] = {"norm": norm, "task": task, "float32": float32}
-    verification = None
+    stream = ((digest.add(x), y) for x, y in scored.batches())
     if verify:
         # With a list of radii it also finds each nearest example, which a curve needs.
-        radii = epsilons[0] if len(epsilons) == 1 and not (report or plot) else epsilons or None
+        is_one = len(epsilons) == 1 and not (report or plot)
         limits = arguments.value_range("--input-range", input_range)
-        verification = lip.verify(
-            loaded, stream, None, radii, input_range=limits, seconds=seconds, **options
+        radii = epsilons[0] if is_one else epsilons or None
+        found = lip.verify(
+            scorer,
+            stream,
+            None,
+            radii,
+            input_range=limits,
+            seconds=seconds,
+            float32=float32,
+            **options,
         )
-    certificate = (
-        verification.certificate if verification else lip.certify(loaded, stream, **options)
+        found = dataclasses.replace(
+            found, certificate=dataclasses.replace(found.certificate, names=names)
+        )
+    else:
+        found = certification.certified(function, stream, None)
+    caution = _caution(TrainingData.from_metadata(metadata), digest, scored.is_training_split)
+    sentence = units.described(
+        scored.encoding, function.inputs.table, function.tolerance, function.norm
     )
-    caution = _caution(trained_on, digest, scored.name)
-    if certificate.subject != repr(loaded.name):
-        print(f"The radii hold for {certificate.subject}.")
-    print(*filter(None, [units, caution]), sep="\n")
-    printing.figures(verification or certificate, epsilons, printing.name_of(scored))
-    verdicts = [item.verdict(verification or certificate) for item in required]
+    if function.subject != repr(loaded.name):
+        print(f"The radii hold for {function.subject}.")
+    print(*filter(None, [" ".join([sentence, *scored.remarks]), caution]), sep="\n")
+    printing.figures(found, epsilons, scored.subject)
+    verdicts = [item.verdict(found) for item in required]
     for verdict in verdicts:
-        print(
-            f"{'Met' if verdict['met'] else 'NOT MET'}: {100 * verdict['accuracy']:.10g}% "
-            f"{'verified' if verify else 'certified'} at radius {verdict['epsilon']:g} "
-            f"(measured: {percent(verdict['measured'])}"
-            f"{', on training data' if caution else ''})"
-        )
+        wanted, measured = requirements.described(verdict, verify)
+        where = ", on training data" if caution else ""
+        print(f"{'Met' if verdict['met'] else 'NOT MET'}: {wanted} (measured: {measured}{where})")
+    if out:
+        rows_file.write(out, found, epsilons, scored.identifiers)
+        print(f"Wrote {out}")
     if plot:
-        (verification or certificate).plot(plot)
+        found.plot(plot)
         print(f"Wrote {plot}")
     if report:
         print("Preparing the report...", flush=True)
@@ -113,20 +139,22 @@ def run(
         notes = {
             "Model file": model.name,
             "Model file, SHA-256": model_digest,
-            "Data": f"{Path(data).name or data}, all {printing.name_of(scored)}",
-            "Units": " ".join([units, *source.skipped([scored.name]), *scored.notes]),
+            "Data": f"{Path(data).name or data}, all {scored.subject}",
+            "Units": " ".join([sentence, *scored.remarks, *scored.notes]),
         }
         lip.audit(
-            loaded,
-            batches(),
+            scorer,
+            scored.batches(),
             epsilons=epsilons,
             require=require,
-            verification=verification,
-            classes=encoding.classes,
+            verification=found if verify else None,
+            classes=names,
+            columns=scored.columns,
             attacked=attacked,
             confidence=None if caution else 0.95,
             notes=notes | ({"Caution": caution} if caution else {}),
-            picture_shape=scored.shape[1:] if len(shape) == 1 else None,
+            picture_shape=scored.stored_shape,
+            float32=float32,
             **options,
         ).save(report, overwrite=overwrite)
         print(f"Wrote {report} and {report.with_suffix('.json')}")
@@ -145,16 +173,9 @@ def _check_destinations(
         files.check_free(plot, overwrite)
 
 
-def _for_grey_images(model: keras.Model, shape: tuple[int | None, ...], axis: int) -> keras.Model:
-    """Copying a channel makes each distance √3 times as long, so the copy is certified too."""
-    grey = keras.Input(
-        [1 if i == axis else size for i, size in enumerate(shape, 1)], dtype=model.inputs[0].dtype
-    )
-    coloured = keras.layers.Concatenate(axis, dtype=grey.dtype, name="grey_to_colour")([grey] * 3)
-    return keras.Model(grey, model(coloured), name=model.name)
-
-
-def _caution(trained_on: TrainingData | None, digest: Digest, split: str) -> str | None:
+def _caution(
+    trained_on: TrainingData | None, digest: Digest, is_training_split: bool
+) -> str | None:
     if trained_on and trained_on.sha256 == str(digest):
         return record.TRAINED_ON_THESE
-    return _TRAINING_SPLIT if split != WHOLE and role(split) == "train" else None
+    return _TRAINING_SPLIT if is_training_split else None

@@ -6,7 +6,9 @@ from pathlib import Path
 import keras
 
 import deel_style_lip as lip
-from deel_style_lip.data import Encoding
+from deel_style_lip.data.encoding import order_of
+from deel_style_lip.data.schema import shortened
+from deel_style_lip.data.task import Settings
 from deel_style_lip_cli import loading, printing
 
 
@@ -21,14 +23,19 @@ def run(model: Path | None) -> None:
     status = lip.native_status()
     lines.append(f"Native op: {'active' if status.active else 'not active'} ({status.reason})")
     if model:
-        loaded, metadata = loading.load(model)
+        loaded, _ = loading.load(model)
         bound = lip.lipschitz_bound(loaded)
         lines += [
             f"\nModel {loaded.name!r}: input {loaded.input_shape}, output {loaded.output_shape}, "
             f"{loaded.count_params():,} parameters",
-            printing.units(metadata),
+            printing.units(loaded),
         ]
-        if saved := Encoding.from_metadata(metadata):
-            lines.append(saved.class_order)
+        settings = Settings.of_model(loaded)
+        if settings.task:
+            lines.append(f"Its task is {settings.task}.")
+        if settings.names:
+            lines.append(order_of(settings.names, settings.task))
+        if table := lip.Schema.of_model(loaded):
+            lines.append(f"Its columns are {shortened([column.name for column in table.columns])}.")
         lines.append(str(bound))
     print(*lines, sep="\n")

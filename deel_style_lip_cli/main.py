@@ -10,12 +10,12 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 PROGRAM = "deel-style-lip"
 _DATA = (
-    "a TensorFlow Datasets name, an .npz (x and y, or x_train, y_train, x_test and y_test), "
-    "a folder with one folder of images per class, or 'digits'"
+    "a .csv file, a TensorFlow Datasets name, an .npz (x and y, or x_train, y_train, x_test and "
+    "y_test), a folder with one folder of images per class, or 'digits'"
 )
 
 
@@ -43,6 +43,24 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"{PROGRAM}: error: {message} (see '{self.prog} --help')\n")
 
 
+class _Tolerances(argparse.Action):
+    """Collects `name=size` pairs into a dictionary, or plain sizes into a number or a list."""
+
+    def __call__(self, parser: Any, options: Any, values: Any, flag: Any = None) -> None:
+        pairs, earlier = [value.rpartition("=") for value in values], options.tolerance
+        try:
+            sizes = [_number(float, "a size of 0 or more", zero=True)(size) for *_, size in pairs]
+        except argparse.ArgumentTypeError as error:
+            parser.error(f"argument --tolerance: {error}")
+        if all(sign for _, sign, _ in pairs) and isinstance(earlier, dict | None):
+            names = [name for name, *_ in pairs]
+            options.tolerance = (earlier or {}) | dict(zip(names, sizes, strict=True))
+        elif earlier is None and not any(sign for _, sign, _ in pairs):
+            options.tolerance = sizes if len(sizes) > 1 else sizes[0]
+        else:
+            parser.error("argument --tolerance: give each size a column, as in heat=0.5, or none")
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog=PROGRAM,
@@ -66,7 +84,26 @@ def _parser() -> argparse.ArgumentParser:
                 metavar="NAME",
                 help="the labels, in the order of the outputs",
             )
+            sub.add_argument(
+                "--threshold",
+                type=float,
+                nargs="+",
+                help="for one output or for labels, the output above which the answer is yes",
+            )
         if name in ("train", "certify"):
+            sub.add_argument(
+                "--target",
+                nargs="+",
+                action="extend",
+                metavar="COLUMN",
+                help="what a table's model predicts",
+            )
+            sub.add_argument(
+                "--ignore-class",
+                type=int,
+                metavar="N",
+                help="the label of pixels that have no class",
+            )
             sub.add_argument(
                 "--divide-by",
                 type=_number(float, "a number above 0"),
@@ -81,20 +118,40 @@ def _parser() -> argparse.ArgumentParser:
         if name != "info":
             sub.add_argument(
                 "--task",
-                choices=("classes",),
-                help="say that the labels are classes, where they or a loss suggest otherwise",
+                choices=("classes", "labels", "pixels", "regression"),
+                help="what the outputs are, where the targets or the model leave a doubt",
+            )
+            sub.add_argument(
+                "--tolerance",
+                nargs="+",
+                action=_Tolerances,
+                metavar="COLUMN=SIZE",
+                help="how far each column can be off, in its own units; or one number for all. "
+                "Radii then count in tolerances",
+            )
+            sub.add_argument(
+                "--norm",
+                type=str.lower,
+                choices=("l2", "l1", "linf"),
+                help=(
+                    "that of all radii; in linf, all columns move at once (default: the model's, "
+                    "or l2)"
+                ),
             )
             sub.add_argument("--overwrite", action="store_true", help="replace earlier output")
         return sub.add_argument
 
-    add = command("train", "train a classifier, certify it, and write it ready to serve")
+    add = command("train", "train a model, certify it, and write it ready to serve")
     add("--data", default="digits", help=f"{_DATA} (the default: scikit-learn's, no network)")
     add(
         "--epsilon",
         type=radius,
-        help="the L2 radius to certify, with 8-bit images scaled to [0, 1] "
-        "(default: a tenth of the data's spread)",
+        help="the radius to certify, with 8-bit images scaled to [0, 1] "
+        "(default: one tolerance, or a tenth of the data's spread)",
     )
+    names: dict[str, Any] = {"nargs": "+", "action": "extend", "default": [], "metavar": "COLUMN"}
+    add("--categorical", help="columns whose numbers are codes for categories", **names)
+    add("--drop", help="columns to leave out", **names)
     add(
         "--recipe",
         choices=("quick", "best", "verified", "paper"),
@@ -117,19 +174,13 @@ def _parser() -> argparse.ArgumentParser:
         help="radii, in the units of the model's input (default: the one it was trained for)",
     )
     add(
-        "--norm",
-        type=str.lower,
-        choices=("l2", "l1", "linf"),
-        default="l2",
-        help="the norm of all radii (default: %(default)s)",
-    )
-    add(
         "--require",
         nargs="+",
         action="extend",
         default=[],
         metavar="SHARE@RADIUS",
-        help="exit with status 3 unless this certified accuracy is reached, as in 0.9@0.3",
+        help="exit with status 3 unless this certified accuracy is reached, as in 0.9@0.3; "
+        "fault=0.9@0.3 is for one class, and error=2.5@1 for a regression",
     )
     add("--verify", action="store_true", help="prove more, with a slower bound for each input")
     add(
@@ -148,6 +199,7 @@ def _parser() -> argparse.ArgumentParser:
         help="how many inputs the report attacks (default: 16 to 1,000, by the model's size)",
     )
     add("--float32", action="store_true", help="certify the float32 export of a 16-bit model")
+    add("--out", type=Path, metavar="FILE.csv", help="write each sample's prediction and radius")
     add("--plot", type=Path, metavar="FILE", help="draw certified accuracy against radius")
 
     add = command("export", "write a model to serve, which returns logits, prediction and radius")
@@ -156,6 +208,11 @@ def _parser() -> argparse.ArgumentParser:
         type=Path,
         required=True,
         help="a folder for a SavedModel, such as served/1; or a .tflite or .onnx file",
+    )
+    add(
+        "--epsilon",
+        type=radius,
+        help="for a regression, the radius of the intervals that it returns",
     )
 
     add = command("info", "show the installation and, given a model, its Lipschitz bound")

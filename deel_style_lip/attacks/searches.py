@@ -1,7 +1,8 @@
 """Foolbox's attacks, each turned into a search for the nearest input with another prediction.
 
 Foolbox's steps and constants suit images in [0, 1]. So each input is attacked in coordinates of
-its own, in which it lies at 0 and the nearest boundary at about 1, whatever the data's units.
+its own, in which it lies at 0 and the nearest boundary at about 1, whatever the data's units
+and tolerances.
 """
 
 import copy
@@ -13,8 +14,9 @@ from typing import Any
 import numpy as np
 from keras import ops
 
-from deel_style_lip.attacks.classifier import Classifier
+from deel_style_lip.attacks.victim import Victim
 from deel_style_lip.backend import Tensor
+from deel_style_lip.data import tolerances
 from deel_style_lip.linalg import scores
 
 ATTACKS = ("deepfool", "fgm", "pgd", "cw")
@@ -43,7 +45,7 @@ class Target:
     """
 
     def __init__(
-        self, model: Classifier, inputs: np.ndarray, predictions: np.ndarray, bounds: Bounds
+        self, model: Victim, inputs: np.ndarray, predictions: np.ndarray, bounds: Bounds
     ) -> None:
         self._model, self.inputs, self.predictions = model, inputs, predictions
         self._bounds = bounds
@@ -57,8 +59,11 @@ class Target:
 
         leads = np.abs(_array(lead(self._origin)))
         self.tied = leads == 0
-        slopes = lengths(_array(ops.grad(lead)(self._origin)))
-        sizes = lengths(inputs)
+        self._tolerance = np.asarray(
+            1 if model.tolerance is None else model.tolerance, inputs.dtype
+        )
+        slopes = tolerances.distances(_array(ops.grad(lead)(self._origin)) * self._tolerance, None)
+        sizes = tolerances.distances(inputs * (self._tolerance > 0), model.tolerance)
         typical = np.sqrt(np.mean(sizes**2)) or 1.0
         margins = np.maximum(self._margins(logits), self.tied * slopes * 1e-6 * typical)
         self._handicap = self._own * margins.astype(logits.dtype)[:, None]
@@ -78,7 +83,7 @@ class Target:
         """The inputs at these coordinates, of shape (batch, `size`)."""
         dtype = self.inputs.dtype.name
         moves = ops.cast(offsets, dtype) * self.units.astype(dtype)[:, None]
-        points = self._origin + ops.reshape(moves, self.inputs.shape)
+        points = self._origin + ops.reshape(moves, self.inputs.shape) * self._tolerance
         return points if self._bounds is None else ops.clip(points, *self._bounds)
 
     def scores(self, offsets: Tensor) -> Tensor:
@@ -136,10 +141,6 @@ def nearest(name: str, target: Target, effort: float) -> np.ndarray:
         )
         points = _run(search, target)
     return _drawn_in(target, points)
-
-
-def lengths(batch: np.ndarray) -> np.ndarray:
-    return np.linalg.norm(batch.reshape(len(batch), -1).astype(np.float64), axis=1)
 
 
 def where(condition: np.ndarray, if_true: np.ndarray, if_false: np.ndarray) -> np.ndarray:

@@ -6,7 +6,7 @@ This module holds the few things that `keras.ops` leaves to the backend.
 import contextlib
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import keras
 from keras import ops

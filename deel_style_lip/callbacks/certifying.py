@@ -6,8 +6,10 @@ from typing import Any
 
 import keras
 
-from deel_style_lip.certificates.certification import Certificate, certify
+from deel_style_lip.certificates.certification import certify
 from deel_style_lip.certificates.radii import RadiusFunction
+from deel_style_lip.certificates.result import Certificate
+from deel_style_lip.data.task import Settings
 from deel_style_lip.user_io import arguments
 
 
@@ -53,14 +55,15 @@ class CertificationCallback(keras.callbacks.Callback):
 
     def on_train_begin(self, logs: dict[str, Any] | None = None) -> None:
         if self.model.built:  # refuse a model without a bound now, not after an epoch
-            RadiusFunction(self.model, self.task, float32=True)
+            function = RadiusFunction(self.model, Settings(self.task), float32=True)
+            function.decision.check_task("A certified accuracy", "classes", "labels", "pixels")
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
-        self.certificate = certify(
+        self.certificate = certificate = certify(
             self.model, *self.data, batch_size=self.batch_size, task=self.task, float32=True
         )
         if logs is not None:
-            shares = [self.certificate.certified_accuracy(epsilon) for epsilon in self.epsilons]
+            shares = [certificate.certified_accuracy(epsilon) for epsilon in self.epsilons]
             logs["certified_accuracy"] = shares[0]
             for epsilon, share in zip(self.epsilons, shares, strict=True):
                 logs[f"certified_accuracy@{epsilon:g}"] = share

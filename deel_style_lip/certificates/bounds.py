@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from deel_style_lip.certificates import folding
+from deel_style_lip.certificates import folding, pieces
 from deel_style_lip.core.layer import Gain, rounded_up
 from deel_style_lip.program import lowering
 from deel_style_lip.program.primitives.affine import Scale
@@ -112,9 +112,14 @@ class Constants:
         for step in program.steps:
             if step in self.chains:
                 self._fold(self.chains[step])
-            elif pieces := folding.rejoined(program, step):
-                self._rejoin(program, step, *pieces)
+            elif origin := folding.rejoined(program, step):
+                self._rejoin(program, step, *origin)
         self.bounds: dict[Value, float] = propagate(program, self.gains)
+        # The gain of a rejoining step holds only for the sum over its inputs that `propagate`
+        # takes.
+        folded = {step: self.gains[step] for step in self.chains}
+        for value, bound in pieces.bounds(program, self.own | folded).items():
+            self.bounds[value] = min(self.bounds[value], bound)
 
     def _fold(self, chain: folding.Chain) -> None:
         *earlier, last = chain.steps

@@ -1,85 +1,19 @@
-"""Certified radii for a model's predictions on data."""
+"""`certify`: what is proven about a model's predictions on data."""
 
-import dataclasses
-import math
-import os
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
+import pandas as pd
 
-from deel_style_lip.certificates import curves
-from deel_style_lip.certificates.bounds import LipschitzBound
-from deel_style_lip.certificates.curves import NORMS
+from deel_style_lip.certificates.intervals import RegressionCertificate
 from deel_style_lip.certificates.radii import RadiusFunction
+from deel_style_lip.certificates.result import Certificate
 from deel_style_lip.certificates.snapshot import Snapshot
-from deel_style_lip.data import batches, labels
-from deel_style_lip.user_io import arguments
-from deel_style_lip.user_io.formatting import downward
-
-
-@dataclasses.dataclass(frozen=True, repr=False, eq=False)
-class Certificate:
-    """What is proven about each prediction.
-
-    Attributes:
-        radii: no change to input i whose `norm` is below `radii[i]`, in the units of the model's
-            input, can change `predictions[i]`, be that right or wrong.
-        predictions: class numbers. With one output, 1 where it is positive, else 0.
-        labels: the true class numbers, if they were given.
-        bound: the Lipschitz bound of the logits.
-        subject: what the radii hold for: the model, or its float32 export.
-        norm: `"l2"`, `"l1"` or `"linf"`.
-    """
-
-    radii: np.ndarray
-    predictions: np.ndarray
-    labels: np.ndarray | None
-    bound: LipschitzBound
-    subject: str
-    norm: str = "l2"
-
-    @property
-    def accuracy(self) -> float:
-        """The share of predictions that are right."""
-        return float(self.right.mean())
-
-    @property
-    def median_radius(self) -> float:
-        """A radius that half of the predictions reach."""
-        return lower_median(self.radii)
-
-    def certified_accuracy(self, epsilon: float) -> float:
-        """The share of predictions that are right and have a radius above `epsilon`."""
-        epsilon = arguments.positive_number("epsilon", epsilon, zero=True, infinite=True)
-        return float((self.right & (self.radii > np.float64(epsilon))).mean())
-
-    def plot(self, path: str | os.PathLike[str] | None = None, *, ax: Any = None) -> Any:
-        """Draws certified accuracy against radius, and returns the Matplotlib figure.
-
-        Without labels it draws the share of predictions that are certified.
-
-        Args:
-            path: a file to save the figure to, in the format of its extension.
-            ax: the axes to draw on, instead of a new figure.
-        """
-        right = None if self.labels is None else self.right
-        return curves.plot({"Certified": self.radii}, right, self.norm, path, ax)
-
-    def __repr__(self) -> str:
-        accuracy = "" if self.labels is None else f", accuracy {self.accuracy:.2%}"
-        return (
-            f"<Certificate for {self.subject}: {len(self.radii)} predictions{accuracy}, "
-            f"median radius {downward(self.median_radius)}>"
-        )
-
-    @property
-    def right(self) -> np.ndarray:
-        """For each prediction, whether it is right."""
-        if self.labels is None:
-            raise ValueError("Accuracy needs labels: pass them to `certify` with the inputs.")
-        return self.predictions == self.labels
+from deel_style_lip.data import batches, inputs
+from deel_style_lip.data.schema import Schema
+from deel_style_lip.data.task import Settings
 
 
 def certify(
@@ -87,26 +21,42 @@ def certify(
     x: Any,
     y: Any = None,
     *,
-    norm: str = "l2",
+    norm: str | None = None,
     batch_size: int | None = None,
     task: str | None = None,
+    threshold: Any = None,
+    tolerance: Any = None,
+    ignore_class: int | None = None,
     float32: bool = False,
-) -> Certificate:
+) -> Any:
     """Proves, for each input, a radius inside which the model's prediction cannot change.
 
-    The constants come from the model's own weights. The data is read one batch at a time, so
-    memory grows only by the results.
+    For a regression it proves an interval that each output cannot leave. The constants come from
+    the model's own weights. The data is read one batch at a time, so memory grows only by the
+    results. Where a keyword is left out, a model from a recipe supplies the one that it records.
 
     Args:
-        model: any classifier that `lipschitz_bound` accepts, with one input and one output.
-        x: an array, in the units that the model takes; or a batched `tf.data.Dataset`,
-            `keras.utils.PyDataset` or generator, of inputs or of `(inputs, labels)`.
-        y: the labels of an array, in any spelling that the losses take.
-        norm: `"l1"` and `"linf"` give the radii that follow from those in `"l2"`.
+        model: any model of one output that `lipschitz_bound` accepts.
+        x: an array in the units that the model takes; a list or dictionary of arrays, for several
+            inputs; or a pandas frame. Or a batched `tf.data.Dataset`, `keras.utils.PyDataset` or
+            generator, of such inputs or of `(inputs, labels)`.
+        y: the labels or targets, in any spelling that the losses take. For a frame, it may be the
+            name of a column, or a list of names.
+        norm: `"l2"` (the default), `"l1"`, or `"linf"`, in which all entries can move at once.
         batch_size: how many inputs to run at once; by default chosen from the model's size.
-        task: `"classes"` says that the prediction is the largest output, or the sign of the only
-            one. It is needed where the model's loss or its sigmoids suggest another reading.
+        task: `"classes"` if the largest output wins; `"pixels"` if it does so at each place of a
+            map; `"labels"` if each output is a yes or a no; or `"regression"`. By default it
+            follows from the model's loss and its last layer.
+        threshold: for one output or for labels, the value of `predict` above which the answer is
+            yes. By default it is 0.5 after a sigmoid, and 0 otherwise.
+        tolerance: how far each entry of an input can be off, in its own units: a number, an array,
+            or a dictionary by column or by input. An entry with 0 never moves. Radii then count in
+            tolerances.
+        ignore_class: a label that is left out of the accuracies, such as 255 for unmarked pixels.
         float32: whether to certify the float32 export of a model that computes in 16 bits.
+
+    Returns:
+        A `Certificate` or, for a regression, a `RegressionCertificate`.
 
     Raises:
         UnboundedError: if the model holds something that is not understood, or if it does not
@@ -116,14 +66,15 @@ def certify(
     >>> certify(model, [[3.0, 1.0]]).radii.round(3)
     array([1.414], dtype=float32)
     """
-    return Certifier(model, norm=norm, batch_size=batch_size, task=task, float32=float32)(x, y)
+    settings = Settings(task, threshold, tolerance, norm, ignore_class)
+    function = RadiusFunction(model, settings, float32, inputs.feature_columns(x, y))
+    return certified(function, x, y, batch_size)
 
 
 class Certifier:
     """`certify` for many calls: it bounds the model once, and again only if the model changes.
 
-    Args:
-        model, norm, batch_size, task, float32: as for `certify`.
+    It takes the model and the keywords of `certify`.
 
     >>> certifier = Certifier(keras.Sequential([keras.Input((1,)), keras.layers.Rescaling(2.0)]))
     >>> [round(float(certifier([[x]]).radii[0]), 3) for x in (1.0, -3.0)]
@@ -134,73 +85,108 @@ class Certifier:
         self,
         model: keras.Layer,
         *,
-        norm: str = "l2",
+        norm: str | None = None,
         batch_size: int | None = None,
         task: str | None = None,
+        threshold: Any = None,
+        tolerance: Any = None,
+        ignore_class: int | None = None,
         float32: bool = False,
     ) -> None:
-        self._model, self._options = model, (task, float32)
-        self._norm, self._batch_size = arguments.one_of("norm", norm, tuple(NORMS)), batch_size
-        self._lower()
+        self._model, self._float32, self._batch_size = model, float32, batch_size
+        self._settings = Settings(task, threshold, tolerance, norm, ignore_class)
+        # Tolerances by name must wait for a frame, unless the model has names of its own.
+        by_name = isinstance(tolerance, Mapping | pd.Series) and len(model.inputs) == 1
+        self._needs_columns = by_name and Schema.of_model(model) is None
+        self._columns: list[str] | None = None
+        self._functions: dict[str | None, RadiusFunction] = {}
+        if not self._needs_columns:
+            self._lower()
 
     def __call__(
         self, x: Any, y: Any = None, *, norm: str | None = None, batch_size: int | None = None
-    ) -> Certificate:
+    ) -> Any:
         """The certificate of these inputs. The keywords replace those of the constructor."""
-        norm = arguments.one_of("norm", norm or self._norm, tuple(NORMS))
-        if self._snapshot.is_stale():
+        columns = inputs.feature_columns(x, y) if self._needs_columns else None
+        if not self._functions or columns != self._columns or self._snapshot.is_stale():
+            self._functions, self._columns = {}, columns
             self._lower()
+        if norm is not None and norm not in self._functions:
+            self._functions[norm] = self._functions[None].in_norm(norm)
         size = self._batch_size if batch_size is None else batch_size
-        found = [batch.in_norm(norm) for *_, batch in certified_batches(self._function, x, y, size)]
-        return certificate_of(self._function, found, norm)
+        return certified(self._functions[norm], x, y, size)
 
     def _lower(self) -> None:
-        self._function = RadiusFunction(self._model, *self._options)
-        self._snapshot = Snapshot(self._model, self._function.proof.program)
+        function = RadiusFunction(self._model, self._settings, self._float32, self._columns)
+        self._snapshot = Snapshot(self._model, function.proof.program)
+        self._functions = {None: function}
 
 
-def lower_median(values: np.ndarray) -> float:
-    """Of two in the middle it is the lesser, since their mean may be no sample's."""
-    return float(np.quantile(values, 0.5, method="lower"))
+class Batch(NamedTuple):
+    """What is kept of a batch: the results but for the logits, and what they should have been."""
+
+    results: dict[str, np.ndarray]
+    truth: np.ndarray | None
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class Batch:
-    """What is kept of a batch of inputs that each have `size` values."""
-
-    radii: np.ndarray
-    predictions: np.ndarray
-    labels: np.ndarray | None
-    size: int
-
-    def in_norm(self, norm: str) -> "Batch":
-        """An L2 ball holds the L1 ball of its radius, and the L∞ ball of that over √size."""
-        if norm != "linf":
-            return self
-        radii = self.radii.astype(np.float64) / math.sqrt(self.size) * (1 - 2.0**-22)
-        return dataclasses.replace(self, radii=radii.astype(self.radii.dtype))
+def certified(function: RadiusFunction, x: Any, y: Any, batch_size: int | None = None) -> Any:
+    """The certificate of a user's data."""
+    found = [batch for *_, batch in certified_batches(function, x, y, batch_size)]
+    return certificate_of(function, found)
 
 
 def certified_batches(
     function: RadiusFunction, x: Any, y: Any, batch_size: int | None
 ) -> Iterator[tuple[batches.Batch, np.ndarray, Batch]]:
-    """Yields the data of each batch, its logits and its L2 radii."""
-    for given, result in function.runner.over_batches(x, y, batch_size):
-        function.proof.compare_once([given.inputs])
-        truth = (
-            None if given.labels is None else labels.class_numbers(given.labels, function.outputs)
-        )
-        batch = Batch(result["radius"], result["prediction"], truth, given.inputs[0].size)
-        yield given, result["logits"], batch
+    """Yields the data of each batch, its logits, and what is kept of it."""
+    for given, results in function.runner.over_batches(x, y, batch_size):
+        logits = results.pop("logits", results["prediction"])
+        if (temperature := function.settings.temperature) and "slope" not in results:
+            results["confidence"] = _confidences(
+                function, logits, results["prediction"], temperature
+            )
+        yield given, logits, checked_batch(function, given, results)
 
 
-def certificate_of(function: RadiusFunction, found: list[Batch], norm: str = "l2") -> Certificate:
-    truths = [batch.labels for batch in found if batch.labels is not None]
+def checked_batch(function: RadiusFunction, given: batches.Batch, results: dict[str, Any]) -> Batch:
+    """It compares the program with the live model, before the first claim."""
+    function.compare_once(given.inputs)
+    return Batch(results, function.decision.truth(given.labels, results["prediction"].shape))
+
+
+def certificate_of(function: RadiusFunction, found: list[Batch]) -> Any:
+    if len(shapes := {batch.results["prediction"].shape[1:] for batch in found}) > 1:
+        raise ValueError(f"The outputs have the shapes {shapes}. Certify one size at a time.")
+    joined = {key: np.concatenate([b.results[key] for b in found]) for key in found[0].results}
+    truths = [batch.truth for batch in found if batch.truth is not None]
+    truth, decision = np.concatenate(truths) if truths else None, function.decision
+    if truths and len(truths) < len(found):
+        raise ValueError("Some batches have labels, and others have none.")
+    common: dict[str, Any] = {
+        "bound": function.bound,
+        "subject": function.subject,
+        "norm": function.norm,
+        "tolerance": function.tolerance,
+        "names": decision.names,
+    }
+    if decision.task == "regression":
+        arrays = joined["prediction"], joined["slope"], joined["error"], joined["radius"]
+        return RegressionCertificate(*arrays, truth, **common)
     return Certificate(
-        radii=np.concatenate([batch.radii for batch in found]),
-        predictions=np.concatenate([batch.predictions for batch in found]),
-        labels=np.concatenate(truths) if truths else None,
-        bound=function.bound,
-        subject=function.subject,
-        norm=norm,
+        joined["radius"],
+        joined["prediction"],
+        truth,
+        task=decision.task,
+        confidences=joined.get("confidence"),
+        **common,
     )
+
+
+def _confidences(
+    function: RadiusFunction, logits: np.ndarray, predictions: np.ndarray, temperature: float
+) -> np.ndarray:
+    """The calibrated probability of each prediction."""
+    shares = np.asarray(function.decision.probabilities(logits, temperature))
+    if function.decision.task == "labels":
+        return np.where(predictions, shares, 1 - shares)
+    return np.take_along_axis(shares, predictions[..., None], axis=-1)[..., 0]

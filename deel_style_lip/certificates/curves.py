@@ -1,7 +1,8 @@
 """Accuracy against radius, as counts and as a plot."""
 
+import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -17,44 +18,53 @@ def count_above(radii: np.ndarray, epsilons: np.ndarray) -> np.ndarray:
     return len(radii) - np.searchsorted(np.sort(radii).astype(np.float64), epsilons, side="right")
 
 
+def axis_title(norm: str, tolerance: Any) -> str:
+    units = "the units of the model's input" if tolerance is None else "tolerances"
+    return f"{NORMS[norm]} radius, in {units}"
+
+
 def plot(
     radii: Mapping[str, np.ndarray],
-    right: np.ndarray | None,
-    norm: str,
+    kind: str,
+    title: str,
     path: str | os.PathLike[str] | None,
     ax: Any,
 ) -> Any:
-    """Draws one curve for each named array of radii. See `Certificate.plot`."""
-    from matplotlib import figure, pyplot, ticker  # slow to import, and rarely needed
+    """For each named array, draws the share of its radii above ε. See `Certificate.plot`."""
+    from matplotlib import ticker  # slow to import, and rarely needed
+
+    reach = max(float(values[np.isfinite(values)].max(initial=0)) for values in radii.values())
+    grid = np.linspace(0, 1.05 * reach or 1, 500)
+    with drawing(path, ax) as axes:
+        for name, values in radii.items():
+            shares = count_above(values.ravel(), grid) / values.size
+            axes.plot(grid, shares, label=name if len(radii) > 1 else None)
+        axes.set(
+            xlabel=title,
+            ylabel=kind.capitalize() if len(radii) > 1 else f"Certified {kind}",
+            xlim=(0, grid[-1]),
+            ylim=(0, 1.02),
+        )
+        axes.yaxis.set_major_formatter(ticker.PercentFormatter(1))
+        if len(radii) > 1:
+            axes.legend()
+    return axes.figure
+
+
+@contextlib.contextmanager
+def drawing(path: str | os.PathLike[str] | None, ax: Any) -> Iterator[Any]:
+    """Yields `ax` or new axes, and then saves their figure if there is a path."""
+    from matplotlib import figure, pyplot
 
     if path:
         check_plot_name(path)
     if ax is None:
         ax = (figure.Figure if path else pyplot.figure)(layout="constrained").subplots()
-    counted = {name: values if right is None else values[right] for name, values in radii.items()}
-    reach = max(float(values[np.isfinite(values)].max(initial=0)) for values in counted.values())
-    grid = np.linspace(0, 1.05 * reach or 1, 500)
-    for name, values in counted.items():
-        ax.plot(
-            grid,
-            count_above(values, grid) / len(radii[name]),
-            label=name if len(radii) > 1 else None,
-        )
-    kind = "predictions" if right is None else "accuracy"
-    ax.set(
-        xlabel=f"{NORMS[norm]} radius, in the units of the model's input",
-        ylabel=kind.capitalize() if len(radii) > 1 else f"Certified {kind}",
-        xlim=(0, grid[-1]),
-        ylim=(0, 1.02),
-    )
-    ax.yaxis.set_major_formatter(ticker.PercentFormatter(1))
     ax.grid(alpha=0.3)
-    if len(radii) > 1:
-        ax.legend()
+    yield ax
     if path:
         with files.staged(path) as draft:
             ax.figure.savefig(draft, dpi=150)
-    return ax.figure
 
 
 def check_plot_name(path: str | os.PathLike[str]) -> None:

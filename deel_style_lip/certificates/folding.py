@@ -71,10 +71,7 @@ def _composed(first: Linear | Scale, second: Primitive, between: Value) -> Linea
     if isinstance(first, Scale) and isinstance(second, Move) and second.permutes:
         if np.size(first.factor) == 1:
             return Scale(np.reshape(first.factor, ()))
-        if (places := _numbered(between)) is None:
-            return None
-        factors = np.broadcast_to(first.factor, places.shape).ravel()
-        return Scale(factors[np.asarray(second.apply(ops.convert_to_tensor(places)), int) - 1])
+        return Scale(reordered(first.factor, second, between)) if can_number(between) else None
     if isinstance(first, Scale) and isinstance(second, Linear):
         return _between_scales(second, first.factor, 1.0)
     if isinstance(first, Linear) and isinstance(second, Scale):
@@ -122,18 +119,30 @@ def rejoined(program: Program, step: Step) -> tuple[Value, int] | None:
             moves.add(earlier)
             pending = pending - {*earlier.outputs} | {*earlier.inputs}
     origin, *others = pending
-    if others or (places := _numbered(origin)) is None:
+    if others or not can_number(origin):
         return None
     steps = tuple(move for move in program.steps if move in moves)
-    (moved,) = Program("", (origin,), steps, step.outputs).run(ops.convert_to_tensor(places))
+    (moved,) = Program("", (origin,), steps, step.outputs).run(_numbered(origin))
     # A constant that a padding adds may pass for a place, which only raises the count.
     found = np.asarray(moved)
     return origin, int(np.unique(found[found > 0], return_counts=True)[1].max(initial=1))
 
 
-def _numbered(value: Value) -> np.ndarray | None:
-    """One sample whose entries are numbered from 1."""
+def can_number(value: Value) -> bool:
     sizes: Any = value.shape[1:]
-    if None in sizes or math.prod(sizes) >= _MOST_COUNTED:
-        return None
-    return np.arange(1, math.prod(sizes) + 1, dtype=value.dtype).reshape(1, *sizes)
+    return None not in sizes and math.prod(sizes) < _MOST_COUNTED
+
+
+def reordered(numbers: Any, move: Primitive, source: Value) -> np.ndarray:
+    """Where a `Move` that permutes takes these numbers, which broadcast to one sample, exactly."""
+    places = _numbered(source)
+    flat = np.broadcast_to(numbers, tuple(places.shape)).ravel()
+    return flat[np.asarray(move.apply(places), int) - 1]
+
+
+def _numbered(value: Value) -> Any:
+    """A tensor of one sample whose entries are numbered from 1."""
+    sizes: Any = value.shape[1:]
+    return ops.convert_to_tensor(
+        np.arange(1, math.prod(sizes) + 1, dtype=value.dtype).reshape(1, *sizes)
+    )

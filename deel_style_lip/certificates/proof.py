@@ -57,8 +57,8 @@ class Proof:
             comparison.compare(self.model, self.program, self.allowance, inputs)
             self._compared = True
 
-    def compare_on(self, samples: Any = None) -> list[np.ndarray]:
-        """`compare_once` on a user's samples, or on random ones. It returns those that it used."""
+    def compare_on(self, samples: Any = None) -> None:
+        """`compare_once` on a user's samples, or on random ones."""
         if samples is None:
             inputs = comparison.trial_inputs(self.program, self.model)
         else:
@@ -67,7 +67,6 @@ class Proof:
             firsts = [(next(batches.stream(x, None, v.shape, lambda _: 64)), v) for x, v in pairs]
             inputs = [batches.finite(batch.inputs, value.dtype, 0) for batch, value in firsts]
         self.compare_once(inputs)
-        return inputs
 
     def check_predict(self) -> None:
         """Refuses a model whose `predict` may not be its `call`."""

@@ -16,6 +16,7 @@ from keras import ops
 
 from deel_style_lip.backend import Tensor
 from deel_style_lip.certificates.bounds import Constants
+from deel_style_lip.certificates.entrywise import Scalings
 from deel_style_lip.program import lowering
 from deel_style_lip.program.primitives.affine import Linear, Scale, Sum
 from deel_style_lip.program.primitives.base import NoBound, Rounding, root_mean_square
@@ -53,6 +54,7 @@ class Allowance:
         local: for each step that rounds, the error that it adds.
         overflow: nothing overflows, and so the errors hold, while this is below 1.
         scales: see `expected_scales`.
+        scaled_inputs: the values that are an input in other units, and the steps that make them so.
     """
 
     def __init__(self, program: Program, constants: Constants, finest: float = 0.0) -> None:
@@ -65,6 +67,9 @@ class Allowance:
         self._summands: dict[Value, np.ndarray] = {}
         self.local: dict[Step, np.ndarray] = {}
         self.overflow = np.zeros(self._length)
+        self.scaled_inputs = {
+            x: Scalings() for x in program.inputs if unit(x.dtype) >= unit(keras.config.floatx())
+        }
         with np.errstate(all="ignore"):  # what is not finite gives radius 0
             self.errors = program.interpret(list(map(self._of_input, program.inputs)), self._visit)
 
@@ -108,7 +113,20 @@ class Allowance:
         self.overflow += local / (u * largest)
         if math.isfinite(rounding.largest_error):
             self.overflow += errors[0] / rounding.largest_error
+        if (by_entry := self._of_a_scaled_input(step, u)) is not None:
+            passed, local = 0 * passed, by_entry  # an infinite error stays so, as NaN
         return [passed + self._constants.magnified[step] * local] * len(step.outputs)
+
+    def _of_a_scaled_input(self, step: Step, u: float) -> np.ndarray | None:
+        """The whole error so far, where the step scales an input's columns very differently."""
+        before, output = self.scaled_inputs.get(step.inputs[0]), step.outputs[0]
+        if not (run := before and before.then(step)):
+            return None
+        self.scaled_inputs[output] = run
+        if not run.differ_widely:
+            return None
+        constant = root_mean_square(run.constant) * self._root_of_entries(output, None)
+        return u * _ROUNDED_UP * (run.count * self._norm(output) + constant)
 
     def _reordered(self, step: Step, own: np.ndarray) -> np.ndarray:
         """The size of the earlier terms of a run of additions, which a compiler may reorder.
@@ -146,16 +164,20 @@ class Allowance:
         return form
 
     def evaluate(
-        self, forms: Sequence[Any], tensors: Mapping[Value, Tensor], dtype: str
+        self,
+        forms: Sequence[Any],
+        tensors: Mapping[Value, Tensor],
+        dtype: str,
+        speeds: Mapping[Value, float] | None = None,
     ) -> tuple[Tensor, Tensor]:
         """Within a distance r of an input, each form is at most its offset plus r times its slope.
-
-        Here r counts in the scale of the program's inputs.
 
         Args:
             forms: for quantities that are not among the `tensors`, their factors are ignored.
             tensors: the values of one run.
             dtype: in which to compute.
+            speeds: how far each value can move for each unit of r. Without them, slopes mean
+                nothing.
 
         Returns:
             The offsets, of shape (batch, forms), and the slopes, of shape (forms,).
@@ -171,11 +193,11 @@ class Allowance:
         columns = [squares[q.value] if q.value and q.norm else one for q in used]
         measured = ops.sqrt(ops.stack(columns, axis=1)) + _NORM_FLOOR
         # A norm grows across the ball as fast as its value can move.
-        growth = [self._constants.bounds[q.value] if q.value and q.norm else 0.0 for q in used]
+        growth = [speeds[q.value] if speeds and q.value and q.norm else 0.0 for q in used]
         factors = [self._factor(quantity, tensors, dtype) for quantity in used]
         with np.errstate(all="ignore"):
             table *= [factor if isinstance(factor, float) else 1.0 for factor in factors]
-            rates = np.where(table > 0, table * growth, 0) * self.scales[self._program.inputs[0]]
+            rates = np.where(table > 0, table * growth, 0)
             table *= [scales[q.value] if q.value and q.norm else 1.0 for q in used]
             offsets, slopes = (
                 np.maximum(
@@ -228,11 +250,14 @@ def expected_scales(program: Program, constants: Constants) -> dict[Value, float
         )
 
     start = -min((exponent(constants.bounds[value]) for value in ends), key=abs)
-    return {
-        value: 2.0
-        ** round(np.clip(e, -_LARGEST_EXPONENT, _LARGEST_EXPONENT) * (abs(e) > _USUAL_EXPONENT))
-        for value, e in program.interpret([start] * len(program.inputs), visit).items()
-    }
+    exponents = program.interpret([start] * len(program.inputs), visit)
+    return {value: scale_of(e) for value, e in exponents.items()}
+
+
+def scale_of(exponent: float) -> float:
+    """About 2 to this power, if that is far from 1, and otherwise 1."""
+    is_far = abs(exponent) > _USUAL_EXPONENT
+    return 2.0 ** round(np.clip(exponent, -_LARGEST_EXPONENT, _LARGEST_EXPONENT) * is_far)
 
 
 def unit(dtype: str) -> float:

@@ -1,4 +1,4 @@
-"""Labelled data from a TensorFlow Datasets name, an `.npz` file or a folder of images."""
+"""Users' data: arrays, tables, `.npz` files, folders of images and TensorFlow Datasets."""
 
 from deel_style_lip.data.encoding import Encoding
 from deel_style_lip.data.split import Source, Split

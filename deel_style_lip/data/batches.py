@@ -56,6 +56,17 @@ def sources(x: Any, y: Any) -> Iterator[tuple[Any, Any, Any]]:
     if isinstance(x, list | tuple | Rows) or hasattr(x, "__array__"):
         yield *_pair(x, y), None
         return
+    for inputs, labels, weights in of_dataset(x, y):
+        if isinstance(inputs, dict):
+            raise TypeError(
+                f"Expected batches x or (x, y), but received a dictionary of {list(inputs)}. "
+                "With TensorFlow Datasets, pass `as_supervised=True`."
+            )
+        yield *_pair(np.asarray(inputs), None if labels is None else np.asarray(labels)), weights
+
+
+def of_dataset(x: Any, y: Any) -> Iterator[tuple[Any, Any, Any]]:
+    """Yields the inputs, labels and weights of each batch, as they are."""
     if not isinstance(x, Iterable) or isinstance(x, str | dict):
         raise TypeError(f"Expected an array or a batched dataset, but received {type(x).__name__}.")
     if y is not None:
@@ -64,14 +75,7 @@ def sources(x: Any, y: Any) -> Iterator[tuple[Any, Any, Any]]:
         )
     if hasattr(x, "cardinality") and x.cardinality() == _INFINITE:
         raise ValueError("The dataset never ends. Pass it without `.repeat()`.")
-    for batch in x:
-        inputs, labels, weights = keras.utils.unpack_x_y_sample_weight(batch)
-        if isinstance(inputs, dict):
-            raise TypeError(
-                f"Expected batches x or (x, y), but received a dictionary of {list(inputs)}. "
-                "With TensorFlow Datasets, pass `as_supervised=True`."
-            )
-        yield *_pair(np.asarray(inputs), None if labels is None else np.asarray(labels)), weights
+    yield from map(keras.utils.unpack_x_y_sample_weight, x)
 
 
 def _pair(inputs: Any, labels: Any) -> tuple[Any, Any]:

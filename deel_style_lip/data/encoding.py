@@ -22,7 +22,7 @@ class Encoding:
     """It is saved with a model that the command trains, so that later data is read the same way.
 
     Attributes:
-        classes: the name of each class, in the order of the model's outputs.
+        classes: the name of each class, in the order of the model's outputs. Other tasks have none.
         divisor: the model takes the stored values divided by this.
         stored_as: what the stored values look like; see `_stored_as`.
     """
@@ -39,13 +39,13 @@ class Encoding:
             raise ValueError(
                 f"{_describe(source, train)}, which may be 8-bit pixels. {_UNKNOWN_SCALE}"
             )
-        classes = source.classes or sorted(train.classes, key=_natural)
-        if len(classes) < 2:
+        classes = source.classes or sorted(train.classes, key=labels.natural_order)
+        if train.has_classes and len(classes) < 2:
             raise ValueError(
                 f"Training needs two classes or more, but all labels are {classes[0]}."
             )
         default = (source.full_scale or 255.0) if stored_as.startswith("pixels") else 1.0
-        return cls(tuple(classes), divisor or default, stored_as)
+        return cls(tuple(classes) if train.has_classes else (), divisor or default, stored_as)
 
     @classmethod
     def for_model(
@@ -61,8 +61,15 @@ class Encoding:
         saved, stored_as = cls.from_metadata(metadata), _stored_as(source, split)
         if divisor is None:
             divisor = _known_divisor(saved, TrainingData.from_metadata(metadata), source, split)
+        if not split.has_classes:
+            return cls((), divisor, stored_as)
         # Release 0.4 could record numbers for the classes of a data set that names them.
-        if saved and not classes and not (source.classes and saved.classes == _numbers(outputs)):
+        if (
+            saved
+            and saved.classes
+            and not classes
+            and not (source.classes and saved.classes == _numbers(outputs))
+        ):
             classes = saved.classes
         classes = classes or source.classes or _numbered(split, outputs)
         if not len(classes) == len(set(classes)) == max(outputs, 2):
@@ -83,13 +90,15 @@ class Encoding:
         return {_KEY: {"format": _FORMAT, **dataclasses.asdict(self)}}
 
     def labels(self, stored: np.ndarray) -> np.ndarray:
-        """The class number of each stored label."""
+        """The class number of each stored label. The targets of other tasks stay as they are."""
+        if not self.classes:
+            return stored
         values, inverse = np.unique(stored, return_inverse=True)
         names = map(str, values.tolist())
         found = [n if n in self._numbers else unicodedata.normalize("NFC", n) for n in names]
         if unknown := [name for name in found if name not in self._numbers]:
             raise ValueError(
-                f"The model does not know the labels {unknown[:5]}. {self.class_order}"
+                f"The model does not know the labels {unknown[:5]}. {order_of(self.classes)}"
             )
         return np.array([self._numbers[name] for name in found], np.int32)[inverse]
 
@@ -100,20 +109,21 @@ class Encoding:
         return numbers | {name: i for i, name in enumerate(self.classes)}
 
     @property
-    def class_order(self) -> str:
-        """A sentence that says which output is which class."""
-        more = f" and {len(self.classes) - 20} more" if len(self.classes) > 20 else ""
-        return f"The classes, numbered from 0, are {list(self.classes[:20])}{more}."
-
-    @property
-    def units(self) -> str:
-        """A sentence that says what the model takes, and so what a radius means."""
+    def takes(self) -> str:
+        """A sentence that says what the model takes."""
         values = "the values as stored"
         if self.divisor != 1:
             values = f"the stored values divided by {self.divisor:g}"
         if self.stored_as == f"pixels up to {self.divisor:g}":
             values = f"pixels in [0, 1] ({values})"
-        return f"The model takes {values}. Radii are L2 distances in those units."
+        return f"The model takes {values}."
+
+
+def order_of(names: Sequence[str], task: str | None = None) -> str:
+    """A sentence that says which output is which class."""
+    kind = {"labels": "labels", "regression": "outputs"}.get(task or "", "classes")
+    more = f" and {len(names) - 20} more" if len(names) > 20 else ""
+    return f"The {kind}, numbered from 0, are {list(names[:20])}{more}."
 
 
 def class_names(classes: Sequence[Any] | None, count: int) -> list[str]:
@@ -169,7 +179,7 @@ def _known_divisor(
     took = f" It took inputs from {trained_on.low:g} to {trained_on.high:g}." if trained_on else ""
     raise ValueError(
         f"{_describe(source, split)}, unlike the data that the model was trained on.{took} "
-        f"{saved.units + ' ' if saved else ''}{_UNKNOWN_SCALE}"
+        f"{saved.takes + ' ' if saved else ''}{_UNKNOWN_SCALE}"
     )
 
 
@@ -216,8 +226,3 @@ def _describe(source: Source, split: Split) -> str:
     if source.full_scale:
         return f"The data is pixels from 0 to {source.full_scale:g}"
     return f"The data is {split.dtype} from {split.profile.low:g} to {split.profile.high:g}"
-
-
-def _natural(name: str) -> tuple[int, int, str]:
-    """Numbers in their order, so that class 10 comes after class 9; then names."""
-    return (0, int(name), name) if labels.is_number(name) else (1, 0, name)

@@ -92,7 +92,10 @@ def as_classes(stored: np.ndarray, where: str) -> np.ndarray:
     if stored.ndim == 2 and stored.shape[1] > 1:
         stored = class_numbers(stored, stored.shape[1])
     if stored.size != len(stored):
-        raise ValueError(f"{where}: each sample needs one label, but has {stored.shape[1:]}.")
+        raise ValueError(
+            f"{where}: each sample needs one label, but has {stored.shape[1:]}. For a map or a "
+            "vector of targets, name the task with --task."
+        )
     stored = stored.ravel()
     if stored.dtype.kind in "SU":
         try:
@@ -107,8 +110,8 @@ def as_classes(stored: np.ndarray, where: str) -> np.ndarray:
         and not (whole := np.isfinite(stored) & (stored == stored.round())).all()
     ):
         raise ValueError(
-            f"{where}: labels must be classes, but one is {stored[whole.argmin()]}. A continuous "
-            "target needs regression, which is not supported: put its values into classes."
+            f"{where}: labels must be classes, but one is {stored[whole.argmin()]}. For a "
+            'continuous target, pass `task="regression"` (--task regression in the command).'
         )
     return stored.astype(np.int64)
 
@@ -116,6 +119,11 @@ def as_classes(stored: np.ndarray, where: str) -> np.ndarray:
 def is_number(name: str) -> bool:
     """Whether a class's name is a whole number."""
     return name.removeprefix("-").isdecimal()
+
+
+def natural_order(name: str) -> tuple[int, int, str]:
+    """A sort key: numbers in their order, so that class 10 comes after class 9; then names."""
+    return (0, int(name), name) if is_number(name) else (1, 0, name)
 
 
 def check_not_a_quantity(values: np.ndarray, counts: np.ndarray, how_to_insist: str) -> None:
@@ -127,9 +135,31 @@ def check_not_a_quantity(values: np.ndarray, counts: np.ndarray, how_to_insist: 
     if not numbered and (counts.min() == 1 or counts.mean() < 10):
         raise ValueError(
             f"The labels take {len(values)} values from {low:g} to {high:g} on {counts.sum()} "
-            "samples, which looks like a continuous target for regression. Only classes are "
-            f"supported: put the values into a few classes or, if each is one, {how_to_insist}."
+            "samples, which looks like a continuous target for regression. If it is one, pass "
+            f'`task="regression"` (--task regression). If each value is a class, {how_to_insist}.'
         )
+
+
+def flattened_maps(labels: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Makes each pixel of a map a sample. Labels and logits that are no maps stay as they are.
+
+    The logits have the shape (batch, *sizes, outputs). So have the labels, or they lack the last
+    axis.
+    """
+    logits = ops.convert_to_tensor(logits)
+    if len(logits.shape) <= 2:
+        return labels, logits
+    labels, rank = ops.convert_to_tensor(labels), len(logits.shape) - 1
+    sizes = zip(labels.shape[1:rank], logits.shape[1:rank], strict=False)
+    if len(labels.shape) not in (rank, rank + 1) or any(
+        None not in p and p[0] != p[1] for p in sizes
+    ):
+        raise ValueError(
+            f"Predictions of shape {tuple(logits.shape)} are maps with the classes last, and need "
+            f"a label for each pixel, but the labels have shape {tuple(labels.shape)}."
+        )
+    width = labels.shape[-1] if len(labels.shape) > rank else 1
+    return ops.reshape(labels, (-1, width)), ops.reshape(logits, (-1, logits.shape[-1]))
 
 
 def as_logits(predictions: Tensor) -> Tensor:

@@ -23,12 +23,12 @@ class Rows:
     Attributes:
         store: an array or a `Spool`.
         places: the numbers of these rows in it.
-        divisor: what their values are divided by.
+        divisor: what their values are divided by: a number, or an array like one sample.
     """
 
     store: Any
     places: np.ndarray
-    divisor: float = 1.0
+    divisor: Any = 1.0
 
     @classmethod
     def of(cls, store: Any, divisor: float = 1.0) -> "Rows":
@@ -101,11 +101,11 @@ def _check_room(folder: str, size: int) -> None:
         )
 
 
-def scaled(stored: np.ndarray, divisor: float) -> np.ndarray:
+def scaled(stored: np.ndarray, divisor: Any) -> np.ndarray:
     """Stored values as a model's float32 inputs."""
     with np.errstate(over="ignore"):
         values = stored if stored.dtype.itemsize > 4 else stored.astype(np.float32, copy=False)
-        return (values if divisor == 1 else values / divisor).astype(np.float32, copy=False)
+        return (values if np.all(divisor == 1) else values / divisor).astype(np.float32, copy=False)
 
 
 def chunk_size(sample_shape: tuple[int, ...]) -> int:

@@ -36,6 +36,7 @@ class Split:
         read: returns the batches of inputs and labels.
         notes: what reading does to the data, for the user to see.
         counts: the samples of each class, if they are known without a pass.
+        has_classes: whether each label is one class, and not the target of another task.
     """
 
     name: str
@@ -45,6 +46,7 @@ class Split:
     read: Callable[[], Iterable[Pair]]
     notes: tuple[str, ...] = ()
     counts: Mapping[str, int] | None = None
+    has_classes: bool = True
 
     def __post_init__(self) -> None:
         if self.dtype.kind not in "biuf":
@@ -63,9 +65,10 @@ class Split:
         return self.shape[0]
 
     def batches(self) -> Iterator[Pair]:
-        """The inputs, and their labels as integers or text."""
+        """The inputs and their labels. Classes are integers or text."""
         for x, y in self.read():
-            yield x.reshape(len(x), *(self.shape[1:] or (1,))), labels.as_classes(y, self.where)
+            targets = labels.as_classes(y, self.where) if self.has_classes else y
+            yield x.reshape(len(x), *(self.shape[1:] or (1,))), targets
 
     @property
     def profile(self) -> Profile:
@@ -87,7 +90,7 @@ class Split:
                         batches.finite(x, x.dtype.name, counts.total())
                     except ValueError as error:
                         raise ValueError(f"{self.where}: {error}") from None
-                found, sizes = np.unique(y, return_counts=True)
+                found, sizes = np.unique(y if self.has_classes else [], return_counts=True)
                 counts.update(dict(zip(map(str, found.tolist()), sizes.tolist(), strict=True)))
                 if len(counts) > _MOST_LABELS:
                     raise ValueError(f"{self.where}: over {_MOST_LABELS:,} labels are no classes.")

@@ -18,6 +18,21 @@ def mean(x: Any) -> np.ndarray:
     return np.asarray(sum(chunk.sum(axis=0, dtype=np.float64) for chunk in rows.chunks(x))) / len(x)
 
 
+def deviations(x: Any) -> np.ndarray:
+    """The standard deviation of each entry."""
+    centre = mean(x)
+    return np.sqrt(sum(np.square(chunk - centre).sum(axis=0) for chunk in rows.chunks(x)) / len(x))
+
+
+def has_mixed_units(x: Any) -> bool:
+    """Whether the samples are rows whose columns span very different ranges, unlike pixels."""
+    if len(x.shape) != 2:
+        return False
+    ends = np.array([(chunk.min(axis=0), chunk.max(axis=0)) for chunk in rows.chunks(x)])
+    ranges = np.ptp(ends, axis=(0, 1))
+    return bool(ranges.any() and np.median(ranges[ranges > 0]) < ranges.max() / 10)
+
+
 def spread(x: Any) -> float:
     """The root-mean-square distance of the samples from their mean, estimated from some of them."""
     affordable = max(_MOST_SPREAD_VALUES // math.prod(x.shape[1:]), _FEWEST_SPREAD_SAMPLES)

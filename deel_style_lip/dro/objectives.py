@@ -12,7 +12,7 @@ from keras import ops
 from deel_style_lip import losses
 from deel_style_lip.backend import Tensor
 from deel_style_lip.certificates import bounds, classifier
-from deel_style_lip.certificates.classifier import Head
+from deel_style_lip.certificates.head import Head
 from deel_style_lip.linalg import norms, scores
 from deel_style_lip.program.steps import Program
 
@@ -204,6 +204,6 @@ def proven_slope(
     """Λ: a bound on the constant of x ↦ loss(f(x), y), over all labels y."""
     if len(program.outputs) > 1:
         return bounds.of_outputs(program, constants.bounds) * objective.slope(outputs) * _ROUNDED_UP
-    head = Head.of(program, constants)
+    head = Head.of(program, constants.chains)
     slope = objective.head_slope(head, outputs)
     return slope and constants.bounds[head.features] * slope * _ROUNDED_UP

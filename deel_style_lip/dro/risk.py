@@ -11,10 +11,12 @@ from keras import ops
 from deel_style_lip import backend
 from deel_style_lip.backend import Tensor
 from deel_style_lip.certificates import certification
-from deel_style_lip.certificates.certification import Certificate
 from deel_style_lip.certificates.proof import Proof
 from deel_style_lip.certificates.radii import RadiusFunction
+from deel_style_lip.certificates.result import Certificate
 from deel_style_lip.data import batches, labels
+from deel_style_lip.data.inputs import Inputs
+from deel_style_lip.data.task import Settings
 from deel_style_lip.dro import objectives
 from deel_style_lip.dro.frontier import Frontier, WorstCase, checked_radii, label_moves
 from deel_style_lip.dro.label_costs import SOFT_LABELS, LabelCosts
@@ -101,10 +103,13 @@ def robust_error(
     checked_radii(rho)
     if not 1 <= arguments.positive_number("p", p) <= _HIGHEST_ORDER:
         raise ValueError(f"`p` must be from 1 to {_HIGHEST_ORDER}, but received {p!r}.")
-    function = RadiusFunction(model, task)
-    costs = LabelCosts(kappa, label_metric, max(function.outputs, 2))
-    found = [batch for *_, batch in certification.certified_batches(function, x, y, batch_size)]
-    return error_frontier(certification.certificate_of(function, found), costs, p).at(rho)
+    # A distance is in the units of the input, whatever tolerances the model records.
+    recorded = Settings.of_model(model).tolerance
+    plain = None if recorded is None else np.ones(np.shape(recorded))
+    function = RadiusFunction(model, Settings(task, tolerance=plain, norm="l2"))
+    function.decision.check_task("`robust_error`", "classes")
+    costs = LabelCosts(kappa, label_metric, function.decision.classes)
+    return error_frontier(certification.certified(function, x, y, batch_size), costs, p).at(rho)
 
 
 def risk_frontier(
@@ -154,9 +159,10 @@ def _weights(batch: batches.Batch) -> np.ndarray:
 def error_frontier(certificate: Certificate, costs: LabelCosts, p: float = 1.0) -> Frontier:
     if certificate.labels is None:
         raise ValueError(_NO_LABELS)
-    radii = np.minimum(certificate.radii.astype(np.float64), costs.cheapest(certificate.labels))
-    prices = radii[certificate.right & np.isfinite(radii)] ** p
-    wrong = float((~certificate.right).sum())
+    known = certificate.counted()
+    right, changes = certificate.right[known], costs.cheapest(certificate.labels[known])
+    radii = np.minimum(certificate.radii[known].astype(np.float64), changes)
+    prices, wrong = radii[right & np.isfinite(radii)] ** p, float((~right).sum())
     return Frontier(wrong, [(np.ones_like(prices), prices)], len(radii), 0.0, p)
 
 
@@ -190,13 +196,8 @@ def _packed(sources: Any, x: Any) -> tuple[np.ndarray, Callable[[Tensor], list[T
     parts = _parts(sources, x, "x")
     pairs = zip(parts, keras.tree.flatten(sources), strict=True)
     shapes = [batches.sample_shape(part.shape, source.shape) for part, source in pairs]
-    cuts = np.cumsum([math.prod(shape) for shape in shapes])[:-1].tolist()
-
-    def unpack(rows: Tensor) -> list[Tensor]:
-        pieces = zip(ops.split(rows, cuts, axis=1), shapes, strict=True)
-        return [ops.reshape(piece, (-1, *shape)) for piece, shape in pieces]
-
-    return np.concatenate([_rows(part) for part in parts], axis=1), unpack
+    inputs = Inputs([keras.KerasTensor((None, *shape)) for shape in shapes], "float64")
+    return inputs.joined(parts, np), inputs.split
 
 
 def _parts(ends: Any, given: Any, name: str) -> list[np.ndarray]:

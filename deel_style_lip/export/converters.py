@@ -6,6 +6,7 @@ file is run and compared with the model before it is kept.
 
 import contextlib
 import importlib
+import json
 import os
 import re
 import tempfile
@@ -18,6 +19,7 @@ import numpy as np
 
 from deel_style_lip import backend
 from deel_style_lip.backend import internals
+from deel_style_lip.data.task import Settings
 from deel_style_lip.export import saved_model
 from deel_style_lip.export.served import METADATA_KEY, ServedFunction
 from deel_style_lip.linalg import scores
@@ -27,9 +29,10 @@ if backend.TENSORFLOW:
     import tensorflow as tf
 
 _OPSET = 18
+_ENDS = ("lower", "upper")
 _TOLERANCE = 1e-4  # of the largest value: far above rounding, and below 16-bit arithmetic
 
-_Runner = Callable[[np.ndarray], dict[str, np.ndarray]]
+_Runner = Callable[[list[np.ndarray]], dict[str, np.ndarray]]
 
 
 def export_litert(
@@ -38,9 +41,9 @@ def export_litert(
     *,
     overwrite: bool = False,
     samples: Any = None,
-    task: str | None = None,
     classes: Sequence[Any] | None = None,
-) -> None:
+    **options: Any,
+) -> dict[str, Any]:
     """Writes a `.tflite` file of built-in ops only. It needs the `litert` extra.
 
     Its signature, its guard against coarse arithmetic and its arguments are those of
@@ -49,7 +52,9 @@ def export_litert(
     Raises:
         ValueError: if the model needs an op that LiteRT lacks, or the file does not agree.
     """
-    _export("LiteRT", _to_litert, model, path, overwrite, samples, task, classes)
+    return _export(
+        "LiteRT", _to_litert, model, path, overwrite, samples, Settings(names=classes, **options)
+    )
 
 
 def export_onnx(
@@ -58,15 +63,16 @@ def export_onnx(
     *,
     overwrite: bool = False,
     samples: Any = None,
-    task: str | None = None,
     classes: Sequence[Any] | None = None,
-) -> None:
+    **options: Any,
+) -> dict[str, Any]:
     """Writes an ONNX file, at opset 18. It needs the `onnx` extra.
 
-    The file takes `inputs`, and returns `logits`, `prediction` and `radius`. The arguments, errors
-    and limits are those of `export_litert`.
+    The signature, arguments, errors and limits are those of `export_litert`.
     """
-    _export("ONNX", _to_onnx, model, path, overwrite, samples, task, classes)
+    return _export(
+        "ONNX", _to_onnx, model, path, overwrite, samples, Settings(names=classes, **options)
+    )
 
 
 def _export(
@@ -75,21 +81,22 @@ def _export(
     model: keras.Layer,
     path: str | os.PathLike[str],
     overwrite: bool,
-    *options: Any,
-) -> None:
+    samples: Any,
+    settings: Settings,
+) -> dict[str, Any]:
     files.check_free(path, overwrite)
     if not backend.TENSORFLOW:
         raise ValueError(
             f"An export to {name} needs the TensorFlow backend. Save the model as a .keras file, "
             "and export that with KERAS_BACKEND=tensorflow."
         )
-    function = ServedFunction(model, *options)
-    inputs = np.concatenate([function.samples, function.samples[:1]])
-    inputs[-1].flat[0] = np.nan  # which must get no radius
+    function = ServedFunction(model, samples, settings)
+    inputs = [np.concatenate([part, part[:1]]) for part in function.samples]
+    # This input must get no radius. In a table, NaN is only a missing value.
+    inputs[0][-1].flat[0] = np.inf if function.radii.inputs.table else np.nan
     with backend.full_precision():
-        expected = {
-            key: value.numpy() for key, value in function.radii(tf.constant(inputs)).items()
-        }
+        results = function.unguarded(*map(tf.constant, inputs))
+        expected = {key: value.numpy() for key, value in results.items()}
     program = function.radii.program
     wide = any(value.dtype == "float64" for value in (*program.inputs, *program.producers))
     if wide and name == "LiteRT":
@@ -100,10 +107,11 @@ def _export(
     with _explained(f"{subject} cannot be converted to {name}"):
         content, run = convert(function)
         found = run(inputs)
-    if fault := _disagreement(found, expected, function.radii.bound.value):
+    if fault := _disagreement(found, expected, function):
         raise ValueError(f"The {name} file of {model.name!r} was not kept, since {fault}.")
     with files.staged(path) as draft:
         draft.write_bytes(content)
+    return json.loads(function.metadata)
 
 
 def _to_litert(function: ServedFunction) -> tuple[bytes, _Runner]:
@@ -115,25 +123,27 @@ def _to_litert(function: ServedFunction) -> tuple[bytes, _Runner]:
         content = converter.convert()
     content = internals.with_litert_metadata(content, METADATA_KEY, function.metadata.encode())
     signature = runtime.Interpreter(model_content=content).get_signature_runner()
-    return content, lambda inputs: signature(inputs=inputs)
+    return content, lambda inputs: signature(**function.signature.named(inputs))
 
 
 def _to_onnx(function: ServedFunction) -> tuple[bytes, _Runner]:
     tf2onnx, runtime = (_from_extra("onnx", module) for module in ("tf2onnx", "onnxruntime"))
-    shape, dtype = function.radii.input_shape, function.radii.dtype
-    signature = [tf.TensorSpec(shape, dtype, "inputs")]
+    dtype = function.radii.dtype
+    signature = [tf.TensorSpec(shape, dtype, name) for name, shape in function.signature.inputs]
     # tf2onnx would take a constant tensor that the model holds for a further input.
-    concrete: Any = backend.compiled(function, shape, dtype)
+    graph: Any = backend.graph_function(lambda *inputs: function(*inputs))
+    concrete = graph.get_concrete_function(*signature)
     frozen, outputs = internals.with_constants(concrete), concrete.structured_outputs
     traced = backend.graph_function(
-        lambda inputs: tf.nest.pack_sequence_as(outputs, frozen(inputs))
+        lambda *inputs: tf.nest.pack_sequence_as(outputs, frozen(*inputs))
     )
     converted, _ = tf2onnx.convert.from_function(traced, signature, opset=_OPSET)
     converted.metadata_props.add(key=METADATA_KEY, value=function.metadata)
     content = converted.SerializeToString()
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
-    return content, lambda x: dict(zip(names, session.run(names, {"inputs": x}), strict=True))
+    named = function.signature.named
+    return content, lambda x: dict(zip(names, session.run(names, named(x)), strict=True))
 
 
 def _from_extra(extra: str, module: str) -> ModuleType:
@@ -160,19 +170,26 @@ def _explained(failure: str) -> Iterator[None]:
 
 
 def _disagreement(
-    found: dict[str, np.ndarray], expected: dict[str, np.ndarray], bound: float
+    found: dict[str, np.ndarray], expected: dict[str, np.ndarray], function: ServedFunction
 ) -> str | None:
-    if found["radius"][-1] != 0:
-        return f"it gives an input with NaN the radius {found['radius'][-1]}"
-    logit, radius = (np.abs(expected[key][:-1]).max() for key in ("logits", "radius"))
+    """The last input is the one that is not finite."""
+    if "radius" in found and found["radius"][-1].any():
+        return f"it gives an input with NaN the radius {found['radius'][-1].max()}"
+    if "lower" in found and not all(np.array_equal(found[k][-1], expected[k][-1]) for k in _ENDS):
+        return "it gives an input with NaN an interval"
+    sizes = {key: np.abs(values[:-1]).max() for key, values in expected.items()}
     # Without a table, each runtime bounds the distance of two nearly equal classes a little apart.
-    slack = 0.2 if expected["logits"].shape[1] > scores.MOST_IN_A_TABLE else 0
-    for key, size, share in [
-        ("logits", logit, 0),
-        ("radius", radius + logit / (bound or 1), slack),
-    ]:
-        if not np.allclose(found[key][:-1], expected[key][:-1], share, _TOLERANCE * size):
+    slack = 0.2 if function.radii.decision.classes > scores.MOST_IN_A_TABLE else 0
+    if "radius" in sizes:
+        sizes["radius"] += sizes["logits"] / (function.radii.bound.value or 1)
+    for key in sorted(expected.keys() & {"logits", "radius", *_ENDS}):
+        if not np.allclose(
+            found[key][:-1], expected[key][:-1], slack * (key == "radius"), _TOLERANCE * sizes[key]
+        ):
             return f"its `{key}` is off by {np.abs(found[key] - expected[key])[:-1].max():.2g}"
-    if (found["prediction"] != expected["prediction"])[found["radius"] > 0].any():
+    if (
+        "radius" in found
+        and (found["prediction"] != expected["prediction"])[found["radius"] > 0].any()
+    ):
         return "it predicts other classes"
     return None

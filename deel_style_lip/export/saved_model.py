@@ -1,6 +1,7 @@
 """A SavedModel that stock TensorFlow serves, with a certified radius for each prediction."""
 
 import contextlib
+import json
 import os
 import re
 from collections.abc import Iterator, Sequence
@@ -10,6 +11,7 @@ from typing import Any
 import keras
 
 from deel_style_lip import backend
+from deel_style_lip.data.task import Settings
 from deel_style_lip.export.served import METADATA_KEY, ServedFunction
 from deel_style_lip.user_io import files
 
@@ -22,38 +24,59 @@ def export_saved_model(
     samples: Any = None,
     task: str | None = None,
     classes: Sequence[Any] | None = None,
-) -> None:
+    threshold: Any = None,
+    tolerance: Any = None,
+    norm: str | None = None,
+    epsilon: float | None = None,
+    temperature: float | None = None,
+) -> dict[str, Any]:
     """Writes a SavedModel that needs no constraint, no custom op and no import of this package.
 
     Its `serving_default` signature takes `inputs`, at any batch size, and returns `logits`,
     `prediction` and `radius`, as `certify` would. An input with NaN or infinity gets radius 0, and
-    so does every input where the file runs in TF32 or 16 bits, or has been quantised.
+    so does every input where the file runs in TF32 or 16 bits, or has been quantised. For a
+    regression it returns `prediction`, `lower` and `upper`.
 
     Args:
-        model: any classifier that `certify` accepts, also under a 16-bit policy. The file computes
+        model: any model that `certify` accepts, also under a 16-bit policy. The file computes
             in float32.
         path: the folder to write, such as `served/1`. It appears whole or not at all.
         overwrite: whether to replace a SavedModel that is already there. Other files in its
             folder stay.
         samples: a few inputs on which the export must agree with the model; by default random ones.
-        task: as for `certify`.
+        task, threshold, tolerance, norm: as for `certify`.
+        epsilon: for a regression, the radius of the intervals. By default it is the one that the
+            model records, or one tolerance.
+        temperature: that of `calibrate`, by default the model's record. With one, the file also
+            returns `probabilities`.
+
+    Returns:
+        The description that the file carries: its inputs, outputs, classes, columns and units.
         classes: their names, for `assets.extra/deel_style_lip.json`. By default they are those that
             the model records.
     """
     check_destination(path, overwrite=overwrite)
-    function = ServedFunction(model, samples, task, classes)
+    function = ServedFunction(
+        model,
+        samples,
+        Settings(task, threshold, tolerance, norm, None, classes, epsilon, temperature),
+    )
     with files.staged(path) as draft:
         write(function, str(draft))
         (draft / "assets.extra").mkdir()
         (draft / "assets.extra" / f"{METADATA_KEY}.json").write_text(function.metadata)
         check_destination(path, overwrite=overwrite)  # another export may have come first
+    return json.loads(function.metadata)
 
 
 def write(function: ServedFunction, folder: str) -> None:
-    archive, radii = keras.export.ExportArchive(), function.radii
-    signature = keras.InputSpec(shape=radii.input_shape, dtype=radii.dtype, name="inputs")
-    serve = backend.without_autograph(lambda inputs: function(inputs))
-    archive.add_endpoint("serve", serve, input_signature=[signature])
+    archive, dtype = keras.export.ExportArchive(), function.radii.dtype
+    specs = [keras.InputSpec(dtype, shape, name=name) for name, shape in function.signature.inputs]
+    # The name of a single argument is that of its keyword in the loaded function.
+    serve = (
+        (lambda inputs: function(inputs)) if len(specs) == 1 else lambda *inputs: function(*inputs)
+    )
+    archive.add_endpoint("serve", backend.without_autograph(serve), input_signature=specs)
     with os_errors():
         archive.write_out(folder, verbose=False)
 

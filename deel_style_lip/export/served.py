@@ -1,8 +1,7 @@
 """The function in a served file: `RadiusFunction`, guarded against converters and runtimes."""
 
-import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -14,14 +13,15 @@ from deel_style_lip.backend import Tensor, tracing
 from deel_style_lip.certificates import rounding
 from deel_style_lip.certificates.radii import RadiusFunction
 from deel_style_lip.data import record
-from deel_style_lip.data.encoding import Encoding, class_names
+from deel_style_lip.data.encoding import Encoding
+from deel_style_lip.data.task import Settings
+from deel_style_lip.export.signature import Signature
 from deel_style_lip.program.primitives.affine import Linear
 from deel_style_lip.program.primitives.groups import NormPool
 from deel_style_lip.program.primitives.piecewise import Leaky, Move, Select, Sort
 from deel_style_lip.program.steps import Step, Value
 
 METADATA_KEY = "deel_style_lip"
-_METADATA_FORMAT = 1
 _PROBE_SIZE = 16  # times the constants that its entries must outweigh
 _TOLERANCE = 16  # in typical float32 errors. Those of TF32 and float16 are thousands
 
@@ -33,19 +33,23 @@ class ServedFunction:
     products. Where the input's size is free, the probe runs on its own, at one size.
 
     Args:
-        model, samples, task, classes: as for `export_saved_model`.
+        model, samples: as for `export_saved_model`.
+        settings: its other keywords.
 
     Attributes:
-        samples: the inputs on which the program was compared with the model.
+        signature: what the file takes.
+        samples: the inputs on which the program was compared with the model, as the file takes
+            them.
         metadata: JSON text that says what the file takes, and what its classes are.
     """
 
-    def __init__(
-        self, model: keras.Layer, samples: Any, task: str | None, classes: Sequence[Any] | None
-    ) -> None:
-        self.radii = radii = RadiusFunction(model, task, float32=True)
-        self.metadata = _metadata(model, classes, max(radii.outputs, 2))
-        (self.samples,) = radii.proof.compare_on(samples)
+    def __init__(self, model: keras.Layer, samples: Any, settings: Settings) -> None:
+        self.radii = radii = RadiusFunction(model, settings, float32=True)
+        self.signature = Signature(radii)
+        self.metadata = self.signature.metadata(Encoding.from_metadata(record.metadata_of(model)))
+        self.samples = self.signature.samples(samples)
+        self._samples = np.asarray(self.signature.joined(self.samples)[0])
+        radii.compare_once(self._samples)
         self._roundings = {
             s: r for s in radii.program.steps if (r := radii.proof.allowance.roundings[s])
         }
@@ -56,9 +60,10 @@ class ServedFunction:
             self._tolerances = self._typical_errors(tensors)
             self._known = [np.asarray(part) for part in self._excerpts(tensors)]
 
-    def __call__(self, inputs: Tensor) -> dict[str, Tensor]:
+    def __call__(self, *given: Tensor) -> dict[str, Tensor]:
+        inputs, is_valid = self.signature.joined(given)
         with backend.highest_precision(), tracing.custom_ops(False):
-            if None in self.radii.input_shape[1:]:
+            if None in self.radii.inputs.shape[1:]:
                 # A converter cannot know that this is 0, and so cannot compute the answers ahead.
                 zero = ops.cast(ops.minimum(ops.shape(inputs)[0], 0), self.radii.dtype)
                 probed, results = (
@@ -68,21 +73,25 @@ class ServedFunction:
             else:
                 probed = self._run(ops.concatenate([self._probe, inputs]))
                 results = {key: value[1:] for key, value in self.radii.decide(probed).items()}
-        radius = results["radius"]
+        radius = self.signature.where_valid(results["radius"], is_valid)
         just_above_one = np.array(1 + 4 * rounding.unit(self.radii.dtype), self.radii.dtype)
         radius *= ops.cast(ops.minimum(radius, 0) + just_above_one > 1, radius.dtype)
         if self._known:
             errors = ops.abs(ops.concatenate(self._excerpts(probed)) - np.concatenate(self._known))
             limits = np.repeat(list(self._tolerances.values()), [len(part) for part in self._known])
             radius *= ops.min(ops.cast(errors <= limits.astype(self.radii.dtype), radius.dtype))
-        return {**results, "radius": radius}
+        return self.signature.outputs({**results, "radius": radius})
+
+    def unguarded(self, *given: Tensor) -> dict[str, Tensor]:
+        """What a file should return, computed as by `certify`."""
+        return self.signature.outputs(self.radii(self.signature.joined(given)[0]))
 
     def _drawn_probe(self) -> np.ndarray:
         """Random numbers that outweigh every constant on their way to the first kernel."""
-        program, zeros = self.radii.program, np.zeros_like(self.samples[:1])
+        program, zeros = self.radii.program, np.zeros_like(self._samples[:1])
         kernels = (step.inputs[0] for step in program.steps if isinstance(step.primitive, Linear))
         first = next(kernels, program.inputs[0])
-        offset = np.abs(program.until(first).run(ops.convert_to_tensor(zeros))[0]).max()
+        offset = np.abs(self.radii.run(ops.convert_to_tensor(zeros))[first]).max()
         size = (
             _PROBE_SIZE * np.fmax(offset, 1) / np.float64(self.radii.proof.constants.bounds[first])
         )
@@ -98,7 +107,7 @@ class ServedFunction:
             # This changes no finite number, but no converter moves a constant across it.
             return [ops.minimum(y, np.finfo(backend.dtype_of(y)).max) for y in results]
 
-        return self.radii.program.interpret([inputs], visit)
+        return self.radii.program.interpret(self.radii.inputs.split(inputs), visit)
 
     def _could_be_merged(self, step: Step) -> bool:
         """LiteRT turns W(x + c) into Wx + Wc, for example, which can round far worse."""
@@ -137,7 +146,9 @@ class ServedFunction:
             noisy = (y + noise * rng.choice([-1, 1], y.shape)).astype(y.dtype)
             return [ops.convert_to_tensor(noisy), *results[1:]]
 
-        self.radii.program.interpret([ops.convert_to_tensor(self._probe)], visit)
+        self.radii.program.interpret(
+            self.radii.inputs.split(ops.convert_to_tensor(self._probe)), visit
+        )
         return found
 
     def _excerpts(self, tensors: Mapping[Value, Tensor]) -> list[Tensor]:
@@ -148,17 +159,3 @@ class ServedFunction:
             corner = tensors[value][0, *[slice(math.ceil(32 ** (1 / max(rank, 1))))] * rank]
             excerpts.append(ops.cast(ops.reshape(corner, (-1,)), self.radii.dtype))
         return excerpts
-
-
-def _metadata(model: keras.Layer, classes: Sequence[Any] | None, count: int) -> str:
-    saved = Encoding.from_metadata(record.metadata_of(model))
-    if classes is None and saved:
-        classes = saved.classes
-    return json.dumps(
-        {
-            "format": _METADATA_FORMAT,
-            "classes": None if classes is None else class_names(classes, count),
-            "divide_by": saved and saved.divisor,
-            "units": saved.units if saved else "Radii are L2 distances in the units of `inputs`.",
-        }
-    )

@@ -29,7 +29,8 @@ def lead(truth: Tensor, logits: Tensor) -> Tensor:
 
 def per_class(logits: Tensor) -> Tensor:
     """One output f counts as the two logits (0, f)."""
-    return logits if logits.shape[1] > 1 else ops.pad(logits, [(0, 0), (1, 0)])
+    margins = [(0, 0)] * (len(logits.shape) - 1) + [(1, 0)]
+    return logits if logits.shape[-1] > 1 else ops.pad(logits, margins)
 
 
 def as_classes(truth: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -48,6 +49,11 @@ def squared_distances(
     """
     squares = library.sum(chosen * chosen, axis=1)[:, None] + library.sum(vectors * vectors, axis=0)
     return squares * (1 + slack) - 2 * library.matmul(chosen, vectors)
+
+
+def class_lengths(kernel: Tensor) -> Tensor:
+    """‖wⱼ‖ for each column, to train with."""
+    return ops.sqrt(ops.maximum(ops.sum(kernel * kernel, axis=0), _CLOSEST**2))
 
 
 def class_distances(truth: Tensor, kernel: Tensor | None) -> Any:

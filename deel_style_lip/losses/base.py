@@ -20,23 +20,34 @@ class LipschitzLoss(keras.losses.Loss, abc.ABC):
     """Decodes labels, and makes one loss of a batch that is split over replicas.
 
     Its numeric parameters are variables, so that `loss.alpha.assign(…)` or a `LossParamScheduler`
-    reaches a compiled step.
+    reaches a compiled step. Outputs may be maps with the classes last, with a label for each pixel.
 
     Args:
+        ignore_class: a label that stands for none, such as 255 for unmarked pixels.
         reduction, name, dtype: as for any Keras loss. The name defaults to that of the class.
     """
 
-    multiclass: ClassVar[bool] = False  # whether each sample has exactly one true output
+    multiclass: bool = False  # whether each sample has exactly one true output
     binary: ClassVar[bool] = True  # whether the model may have a single output
     soft: ClassVar[bool] = False  # whether smoothed labels stay so
 
-    def __init__(self, *, name: str | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *, ignore_class: int | None = None, name: str | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(name=name or type(self).__name__, **kwargs)
+        self.ignore_class = arguments.optional_integer("ignore_class", ignore_class)
         self.checks: dict[str, Callable[[Any], float]] = {}
 
     @abc.abstractmethod
     def per_sample(self, truth: Tensor, logits: Tensor) -> Tensor:
         """The loss of each sample; `truth` is 1 for its true outputs, else 0."""
+
+    def among(self, counted: Tensor | None, truth: Tensor, logits: Tensor) -> Tensor:
+        """`per_sample`, where only the rows with a 1 in the column `counted` have labels.
+
+        A loss that takes statistics of the batch overrides this.
+        """
+        return self.per_sample(truth, logits)
 
     @property
     def variables(self) -> list[keras.Variable]:
@@ -56,9 +67,26 @@ class LipschitzLoss(keras.losses.Loss, abc.ABC):
         return labels.decode(y_true, outputs, exclusive=self.multiclass, soft=self.soft)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
-        return self._decoded(self.per_sample, y_true, y_pred)
+        y_true, logits = labels.flattened_maps(y_true, y_pred)
+        logits = backend.widened(labels.as_logits(logits))
+        counted = None
+        if self.ignore_class is not None:
+            y_true, counted = self._without_ignored(y_true, logits)
+            logits = ops.where(counted > 0, logits, 0)
+        truth, valid = self.decode(y_true, logits.shape[1])
+        labels.check_count(truth, logits)
+        losses = self.among(counted, ops.cast(truth, logits.dtype), logits)
+        if counted is not None:  # so that the mean is over the others
+            share = 1 if self.reduction in ("sum", "none", None) else ops.mean(counted)
+            losses = ops.divide_no_nan(losses * counted[:, 0], share)
+        losses = ops.where(valid, losses, math.nan)
+        return ops.reshape(losses, ops.shape(y_pred)[:-1]) if len(y_pred.shape) > 2 else losses
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
+        axes = len(getattr(y_pred, "shape", ())) - 1
+        if sample_weight is not None and axes > 1 and ops.ndim(sample_weight) == 1:
+            sample_weight = ops.reshape(sample_weight, (-1, *[1] * (axes - 1)))  # one for each map
+            sample_weight = ops.broadcast_to(sample_weight, ops.shape(y_pred)[:-1])
         loss = super().__call__(y_true, y_pred, sample_weight)
         if replicas.count() == 1 or self.reduction in ("sum", "none", None):
             return loss
@@ -75,7 +103,8 @@ class LipschitzLoss(keras.losses.Loss, abc.ABC):
         # As text first, so that a float32 0.3 is saved as 0.3.
         values = {name: float(str(np.array(getattr(self, name)))) for name in self.checks}
         dtype = {} if self.dtype == keras.config.floatx() else {"dtype": self.dtype}
-        return {**super().get_config(), **dtype, **values}
+        ignored = {} if self.ignore_class is None else {"ignore_class": self.ignore_class}
+        return {**super().get_config(), **dtype, **ignored, **values}
 
     def _parameter(self, name: str, value: Any, **limits: bool) -> None:
         """Adds a parameter; `limits` are those of `arguments.positive_number`."""
@@ -94,13 +123,16 @@ class LipschitzLoss(keras.losses.Loss, abc.ABC):
         dtype = backend.at_least_float32(self.dtype)
         return ops.convert_to_tensor(getattr(self, name), dtype)
 
-    def _decoded(
-        self, function: Callable[[Tensor, Tensor], Tensor], y_true: Tensor, y_pred: Tensor
-    ) -> Tensor:
-        logits = backend.widened(labels.as_logits(y_pred))
-        truth, valid = self.decode(y_true, logits.shape[1])
-        labels.check_count(truth, logits)
-        return ops.where(valid, function(ops.cast(truth, logits.dtype), logits), math.nan)
+    def _without_ignored(self, y_true: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """The labels with 1 in place of each that is ignored, and a column that marks the rest."""
+        if tuple(y_true.shape[1:]) not in ((), (1,)):
+            raise ValueError(
+                "`ignore_class` needs one class number for each sample or pixel, but the labels "
+                f"have {y_true.shape[-1]} values for each."
+            )
+        values = ops.reshape(ops.cast(y_true, logits.dtype), (-1, 1))
+        counted = ops.not_equal(values, self.ignore_class)
+        return ops.where(counted, values, 1), ops.cast(counted, logits.dtype)
 
 
 def ours(compiled: Any) -> list[LipschitzLoss]:

@@ -11,7 +11,10 @@ from deel_style_lip.losses.base import LipschitzLoss, hinge, hinge_and_kr
 
 class _KR(LipschitzLoss):
     def per_sample(self, truth: Tensor, logits: Tensor) -> Tensor:
-        return _kr(truth, logits)
+        return self.among(None, truth, logits)
+
+    def among(self, counted: Tensor | None, truth: Tensor, logits: Tensor) -> Tensor:
+        return _kr(counted, truth, logits)
 
 
 class _Hinge(LipschitzLoss):
@@ -32,13 +35,18 @@ class _HKR(_Hinge):
         self._parameter("alpha", alpha, zero=True, infinite=True)
 
     def per_sample(self, truth: Tensor, logits: Tensor) -> Tensor:
+        return self.among(None, truth, logits)
+
+    def among(self, counted: Tensor | None, truth: Tensor, logits: Tensor) -> Tensor:
         hinges = super().per_sample(truth, logits)
-        return hinge_and_kr(self._value("alpha"), hinges, _kr(truth, logits))
+        return hinge_and_kr(self._value("alpha"), hinges, _kr(counted, truth, logits))
 
 
-def _kr(positive: Tensor, logits: Tensor) -> Tensor:
+def _kr(counted: Tensor | None, positive: Tensor, logits: Tensor) -> Tensor:
     """Terms whose mean over the batch is E₊[f] − E₋[f]. A side with no sample adds nothing."""
     negative = 1 - positive
+    if counted is not None:
+        positive, negative = positive * counted, negative * counted
     counts = ops.stack([ops.sum(positive, axis=0), ops.sum(negative, axis=0)])
     counts = replicas.total(counts)
     weights = ops.sum(counts, axis=0) / ops.maximum(counts, 1.0)

@@ -33,14 +33,14 @@ class RadiusLoss(LipschitzLoss):
             sample, γ is this times the batch's accuracy on its class. So it rises as the model
             learns, and no class is ever given up whole.
         lip_const: L, the constant of the model before that last layer.
+        multi_label: whether each output is a yes or a no of its own. The loss is then the mean of
+            that for one output.
 
     >>> model = keras.Sequential([keras.Input((1,)), keras.layers.Identity()])
     >>> loss = RadiusLoss(1.0, temperature=2, gamma=0).for_model(model)
     >>> round(float(loss([1], [[1.0]])), 4)
     1.3863
     """
-
-    multiclass = True
 
     def __init__(
         self,
@@ -49,9 +49,11 @@ class RadiusLoss(LipschitzLoss):
         temperature: float | None = None,
         gamma: float = 0.3,
         lip_const: float = 1.0,
+        multi_label: bool = False,
         **kwargs: Any,
     ) -> None:
         super().__init__(**kwargs)
+        self.multiclass = not multi_label
         self._parameter("epsilon", epsilon, zero=True)
         if temperature is None:
             temperature = arguments.positive_number("epsilon", epsilon) / 4
@@ -74,13 +76,32 @@ class RadiusLoss(LipschitzLoss):
         return bound
 
     def per_sample(self, truth: Tensor, logits: Tensor) -> Tensor:
-        distances = self._value("lip_const") * scores.class_distances(truth, self._class_vectors())
-        truth, logits = scores.as_classes(truth, logits)
-        radii = (scores.own(truth, logits)[:, None] - logits) / distances
+        return self.among(None, truth, logits)
+
+    def among(self, counted: Tensor | None, truth: Tensor, logits: Tensor) -> Tensor:
+        kernel, counted = self._class_vectors(), 1 if counted is None else counted
+        if self.multiclass:
+            distances = scores.class_distances(truth, kernel)
+            truth, logits = scores.as_classes(truth, logits)
+            return self._of_choices(truth, logits, distances, truth * counted)
+        lengths = (
+            1.0 if kernel is None else scores.class_lengths(ops.cast(kernel, logits.dtype))[:, None]
+        )
+        truth, logits = ops.stack([1 - truth, truth], axis=-1), scores.per_class(logits[..., None])
+        return ops.mean(self._of_choices(truth, logits, lengths, truth), axis=-1)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | ({} if self.multiclass else {"multi_label": True})
+
+    def _of_choices(self, truth: Tensor, logits: Tensor, distances: Any, members: Tensor) -> Tensor:
+        """The loss of each choice along the last axis. `members` is the truth that has a label."""
+        radii = (scores.own(truth, logits)[..., None] - logits) / (
+            self._value("lip_const") * distances
+        )
         temperature = self._value("temperature")
         # The true class's own entry is the 1 inside the logarithm.
         costs = ops.logsumexp((1 - truth) * (self._value("epsilon") - radii) / temperature, axis=-1)
-        gamma = ops.maximum(self._value("gamma") * _class_accuracy(truth, logits), 1e-9)
+        gamma = ops.maximum(self._value("gamma") * _class_accuracy(members, logits), 1e-9)
         return -temperature * ops.expm1(-gamma * costs) / gamma
 
     @backend.without_autograph
@@ -102,6 +123,6 @@ class RadiusLoss(LipschitzLoss):
 def _class_accuracy(truth: Tensor, logits: Tensor) -> Tensor:
     """For each sample, the share of its class that the whole batch gets right."""
     right = ops.cast(scores.lead(truth, logits) > 0, truth.dtype)
-    counts = ops.stack([ops.sum(truth * right[:, None], axis=0), ops.sum(truth, axis=0)])
+    counts = ops.stack([ops.sum(truth * right[..., None], axis=0), ops.sum(truth, axis=0)])
     hits, sizes = ops.unstack(replicas.total(counts))
     return scores.own(truth, hits / ops.maximum(sizes, 1))

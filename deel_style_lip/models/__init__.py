@@ -3,6 +3,7 @@
 from deel_style_lip.models.adversarial import AdversarialSequential
 from deel_style_lip.models.families import convnet, mlp, relu_network
 from deel_style_lip.models.paper import ARCHITECTURES, METHODS, Architecture, from_paper
+from deel_style_lip.models.segmentation import unet
 
 __all__ = [
     "ARCHITECTURES",
@@ -13,4 +14,5 @@ __all__ = [
     "from_paper",
     "mlp",
     "relu_network",
+    "unet",
 ]

@@ -8,12 +8,12 @@ import keras
 import numpy as np
 
 from deel_style_lip import layers
-from deel_style_lip.data import layouts, statistics
+from deel_style_lip.data import layouts
 from deel_style_lip.data.rows import Rows
+from deel_style_lip.models import scaling
 from deel_style_lip.training.containers import Sequential
 from deel_style_lip.user_io import arguments
 
-SPREAD = 7.0  # that of the data inside a model, which is about that of MNIST in [0, 1]
 _MOST_FEATURES = 4096  # a dense layer takes no more: larger maps are pooled
 _NARROWEST_IMAGE = 8  # a thinner array of two axes is a signal with channels
 _LONGEST_IMAGE = 4  # and so is one whose sides differ by more than this factor
@@ -42,6 +42,7 @@ def mlp(
     width: int = 256,
     depth: int = 3,
     data: np.ndarray | Rows | None = None,
+    tolerance: Any = None,
     metadata: dict[str, Any] | None = None,
 ) -> Sequential:
     """Orthogonal dense layers with `GroupSort2`, and a `FrobeniusDense` head.
@@ -53,12 +54,14 @@ def mlp(
         depth: how many there are.
         data: training inputs. The model then subtracts their mean and divides by a constant, which
             its `k_coef_lip` undoes. So one learning rate suits data in any units.
+        tolerance: a number or an array, as for `certify`. Each entry is then divided by its own,
+            so that the constant is 1 for changes that count in tolerances.
         metadata: as for `Sequential`.
 
     >>> mlp((4, 4), 3, width=8, depth=1).output_shape
     (None, 3)
     """
-    model = _started(input_shape, data, metadata, "lipschitz_mlp")
+    model = scaling.started(input_shape, data, tolerance, metadata, "lipschitz_mlp")
     shape, reshaping = as_map(model.input_shape[1:])
     if math.prod(shape) > _MOST_FEATURES and len(model.input_shape) > 2:
         _add(model, *reshaping, *_pooling(shape))
@@ -74,6 +77,7 @@ def convnet(
     width: int = 256,
     depth: int = 2,
     data: np.ndarray | Rows | None = None,
+    tolerance: Any = None,
     metadata: dict[str, Any] | None = None,
 ) -> Sequential:
     """Orthogonal convolutions at stride 2, then the layers of `mlp`. It takes 1 to 3 spatial axes.
@@ -84,12 +88,12 @@ def convnet(
         filters: the even number of channels after the first stage. Each further stage has as many
             values as the one before it, up to 256 channels.
         stages: how many times to halve the sizes. By default, until none is above 8.
-        classes, width, depth, data, metadata: as for `mlp`.
+        classes, width, depth, data, tolerance, metadata: as for `mlp`.
 
     >>> convnet((50, 3), 2, filters=4, width=8).output_shape
     (None, 2)
     """
-    model = _started(input_shape, data, metadata, "lipschitz_convnet")
+    model = scaling.started(input_shape, data, tolerance, metadata, "lipschitz_convnet")
     (*sizes, _), reshaping = as_map(model.input_shape[1:])
     if len(sizes) > 3:
         raise ValueError(f"A convolution takes 1 to 3 spatial axes, but the input has {sizes}.")
@@ -115,6 +119,7 @@ def relu_network(
     width: int = 256,
     depth: int = 1,
     data: np.ndarray | Rows | None = None,
+    tolerance: Any = None,
     metadata: dict[str, Any] | None = None,
 ) -> Sequential:
     """Stock layers with no constraint, to train with `VerifiableModel` and prove with `verify`.
@@ -122,12 +127,15 @@ def relu_network(
     Args:
         filters: the channels of the first convolution. Each further one has twice as many.
         stages: the number of convolutions, each of size 4 at stride 2 and followed by ReLU.
-        input_shape, classes, width, depth, data, metadata: as for `convnet`.
+        input_shape, classes, width, depth, data, tolerance, metadata: as for `convnet`.
 
     >>> relu_network((8, 8), 3, stages=1, width=8).output_shape
     (None, 3)
     """
-    model, stock = _started(input_shape, data, metadata, "relu_network"), keras.layers
+    model, stock = (
+        scaling.started(input_shape, data, tolerance, metadata, "relu_network"),
+        keras.layers,
+    )
     shape, reshaping = as_map(model.input_shape[1:])
     if stages or (math.prod(shape) > _MOST_FEATURES and len(model.input_shape) > 2):
         _add(model, *reshaping)
@@ -147,35 +155,6 @@ def relu_network(
 def halvings(sizes: Sequence[int]) -> int:
     """How many convolutions at stride 2 bring every size down to 8 or less."""
     return max(1, math.ceil(math.log2(max(sizes) / 8)))
-
-
-def _started(
-    shape: Sequence[int], data: np.ndarray | Rows | None, metadata: dict[str, Any] | None, name: str
-) -> Sequential:
-    shape = arguments.per_axis("input_shape", shape, np.size(shape))
-    if data is None:
-        return Sequential([keras.Input(shape), keras.layers.Identity()], name, metadata=metadata)
-    data = data if isinstance(data, Rows) else np.asarray(data)
-    if data.shape[1:] != shape:
-        raise ValueError(f"`data` must hold samples of shape {shape}, but has shape {data.shape}.")
-    scale = statistics.spread(data) / SPREAD
-    # `Normalization` holds the square of its scale in float32, and takes no scale below 1e-7.
-    unit = 1.0 if 1e-6 < scale < 1e12 else nearest_power_of_two(scale)
-    mean = statistics.mean(data) / unit
-    variance = np.full_like(mean, (scale / unit) ** 2)
-    centring = keras.layers.Normalization(tuple(range(1, len(shape) + 1)), mean, variance)
-    stack = [keras.Input(shape), *[keras.layers.Rescaling(1 / unit)] * (unit != 1), centring]
-    return Sequential(stack, name, scale, metadata=metadata)
-
-
-def nearest_power_of_two(scale: float) -> float:
-    """A unit for data of this scale. Dividing by it rounds nothing."""
-    if not 1e-33 < scale < 1e33:
-        raise ValueError(
-            f"The data varies by about {scale:.0e}, which is too near the limits of float32. "
-            "Multiply it by a constant."
-        )
-    return 2.0 ** round(math.log2(scale))
 
 
 def _pooling(shape: Sequence[int]) -> list[keras.Layer]:

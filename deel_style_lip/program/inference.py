@@ -6,12 +6,16 @@ from typing import Any
 
 import keras
 import numpy as np
+import pandas as pd
 from keras import ops
 
 from deel_style_lip import backend
 from deel_style_lip.backend import Shape, Tensor, tracing
 from deel_style_lip.data import batches
+from deel_style_lip.data.inputs import Inputs
 from deel_style_lip.data.rows import Rows
+from deel_style_lip.data.schema import Schema
+from deel_style_lip.program import walk
 from deel_style_lip.program.steps import Program
 from deel_style_lip.user_io import arguments
 
@@ -28,6 +32,15 @@ def entries_per_sample(program: Program, shape: tuple[int, ...]) -> int:
     return math.prod(shape) + sum(math.prod(size or free for size in s) for s in shapes)
 
 
+def inputs_of(model: keras.Layer, program: Program) -> Inputs:
+    """How a user's data becomes the inputs of this program of the model."""
+    if len(dtypes := {value.dtype for value in program.inputs}) > 1:
+        raise ValueError(
+            f"The inputs of {program.name!r} need one dtype, but have {sorted(dtypes)}."
+        )
+    return Inputs(walk.declared_inputs(model), dtypes.pop(), Schema.of_model(model))
+
+
 class Runner:
     """Runs a function of one batch, with TF32 off. It compiles it once the work repays that.
 
@@ -35,13 +48,19 @@ class Runner:
         function: from a tensor to any structure of them.
         program: what it runs.
         shape: that of a batch, if not that of the program's first input.
+        inputs: the model's, to read tables and several inputs.
     """
 
     def __init__(
-        self, function: Callable[[Tensor], Any], program: Program, shape: Shape | None = None
+        self,
+        function: Callable[[Tensor], Any],
+        program: Program,
+        shape: Shape | None = None,
+        inputs: Inputs | None = None,
     ) -> None:
         self._function, self._program = function, program
-        self._shape, self._dtype = shape or program.inputs[0].shape, program.inputs[0].dtype
+        self._inputs, self._dtype = inputs, program.inputs[0].dtype
+        self._shape = shape or (inputs or program.inputs[0]).shape
         self._compiled: Callable[[Tensor], Any] | None = None
         self._calls = 0
 
@@ -58,7 +77,11 @@ class Runner:
             return batch_size or min(max(_ENTRIES_PER_BATCH // entries, 1), largest)
 
         self._calls += 1
-        done, known = 0, len(x) if isinstance(x, np.ndarray | Rows) and x.shape else 0
+        done, known = (
+            0,
+            len(x) if isinstance(x, np.ndarray | Rows | pd.DataFrame) and x.shape else 0,
+        )
+        x, y = self._inputs.read(x, y) if self._inputs else (x, y)
         for batch in batches.stream(x, y, self._shape, size_for):
             inputs = batches.finite(batch.inputs, self._dtype, done)
             done += len(inputs)

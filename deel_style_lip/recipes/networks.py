@@ -5,36 +5,53 @@ import math
 from typing import Any
 
 import keras
+import numpy as np
 
 from deel_style_lip import losses, models
-from deel_style_lip.data import statistics
+from deel_style_lip.data import statistics, targets
 from deel_style_lip.data.rows import Rows
 from deel_style_lip.dro.verifiable import VerifiableModel
-from deel_style_lip.models import families
+from deel_style_lip.models import families, scaling
+from deel_style_lip.recipes.examples import Examples
 from deel_style_lip.recipes.plans import Plan
 from deel_style_lip.training.containers import Sequential
 from deel_style_lip.user_io import arguments
 
 _WARM_UP = 0.03  # the share of the steps
+_PIXELS_THAT_SHARE = 9  # about how many of an image's pixels an attack may turn
 
 
 def built(
-    plan: Plan, x: Rows, classes: int, epsilon: float, metadata: dict[str, Any] | None
-) -> tuple[Sequential, keras.Model]:
-    """The model, and a compiled one that trains its weights."""
-    shape = x.shape[1:]
+    plan: Plan,
+    examples: Examples,
+    epsilon: float,
+    tolerance: np.ndarray | None,
+    metadata: dict[str, Any] | None,
+    steps: int | None = None,
+) -> tuple[Any, keras.Model]:
+    """The model, and a compiled one that trains its weights in this many steps, or the plan's."""
+    x, classes, shape = examples.x, examples.classes, examples.x.shape[1:]
+    is_for_classes = plan.network in models.ARCHITECTURES or plan.network == "relu_network"
+    if (plan.network == "unet") != (examples.task == "pixels") or (
+        is_for_classes and examples.task != "classes"
+    ):
+        raise ValueError(f"The network {plan.network!r} is not for the task {examples.task!r}.")
     if plan.network in models.ARCHITECTURES:
+        if tolerance is not None:
+            raise ValueError("The paper's networks take no tolerances, and so no tables.")
         return _of_the_paper(plan, x, classes, epsilon, metadata)
+    dense: dict[str, Any] = {"width": plan.width, "depth": plan.depth}
     builders = {
-        "mlp": models.mlp,
-        "convnet": functools.partial(models.convnet, filters=plan.filters),
+        "mlp": functools.partial(models.mlp, **dense),
+        "convnet": functools.partial(models.convnet, filters=plan.filters, **dense),
         "relu_network": functools.partial(
-            models.relu_network, filters=plan.filters, stages=plan.stages
+            models.relu_network, filters=plan.filters, stages=plan.stages, **dense
         ),
+        "unet": functools.partial(models.unet, filters=plan.filters, stages=plan.stages),
     }
     family: Any = builders[arguments.one_of("network", plan.network, list(builders))]
-    model = family(shape, classes, width=plan.width, depth=plan.depth, data=x, metadata=metadata)
-    steps = plan.epochs * math.ceil(len(x) / plan.batch_size)
+    model = family(shape, classes, data=x, tolerance=tolerance, metadata=metadata)
+    steps = steps or plan.epochs * math.ceil(len(x) / plan.batch_size)
     warm_up = math.ceil(_WARM_UP * steps)
     rate = keras.optimizers.schedules.CosineDecay(
         plan.learning_rate / 10,
@@ -44,9 +61,15 @@ def built(
     )
     # The loss sees the units inside the model, so that nothing depends on those of the data.
     unit, shifts = model.k_coef_lip, _shifts(shape, plan.shifted)
+    loss: keras.Loss
     if plan.network == "relu_network":
+        back = (
+            []
+            if tolerance is None
+            else scaling.normalising(np.zeros(shape), attack_units(plan, x, tolerance), invert=True)
+        )
         trainer: keras.Model = VerifiableModel(
-            Sequential([keras.Input(shape), model], k_coef_lip=1 / unit),
+            Sequential([keras.Input(shape), *back, model], k_coef_lip=1 / unit),
             plan.aim * epsilon,
             plan.strength,
             augmentation=keras.Sequential([keras.Input(shape), *shifts]) if shifts else None,
@@ -55,17 +78,30 @@ def built(
     else:
         trainer = Sequential([keras.Input(shape), *shifts, model], k_coef_lip=1 / unit)
         radius = epsilon / unit
-        loss = losses.RadiusLoss(plan.aim * radius, temperature=plan.temperature * radius)
+        if examples.task == "pixels":  # one change of that size is shared among them all
+            radius /= math.sqrt(_PIXELS_THAT_SHARE)
+        loss = losses.RadiusLoss(
+            plan.aim * radius,
+            temperature=plan.temperature * radius,
+            multi_label=examples.task == "labels",
+            ignore_class=None if examples.ignore_class is None else targets.UNLABELLED,
+        )
+        loss = keras.losses.MeanSquaredError() if examples.task == "regression" else loss
     trainer.compile(keras.optimizers.Adam(rate), loss)
     return model, trainer
+
+
+def attack_units(plan: Plan, x: Rows, tolerance: np.ndarray | None) -> Any:
+    """What the trainer's inputs are divided by, so that its attack counts in tolerances."""
+    return scaling.units_and_spread(x, tolerance)[0] if plan.network == "relu_network" else 1.0
 
 
 def _of_the_paper(
     plan: Plan, x: Rows, classes: int, epsilon: float, metadata: dict[str, Any] | None
 ) -> tuple[Sequential, Sequential]:
     """Its learning rates are for pixels in [0, 1], so data far from that scale is brought to it."""
-    scale, shape = statistics.spread(x) / families.SPREAD, x.shape[1:]
-    unit = 1.0 if 1 / 32 < scale < 32 else families.nearest_power_of_two(scale)
+    scale, shape = statistics.spread(x) / scaling.SPREAD, x.shape[1:]
+    unit = 1.0 if 1 / 32 < scale < 32 else scaling.nearest_power_of_two(scale)
     network = models.from_paper(
         plan.network,
         epsilon=epsilon / unit,

@@ -2,13 +2,14 @@
 
 import dataclasses
 import math
+from typing import Any
 
 import numpy as np
 
 from deel_style_lip import models
-from deel_style_lip.data import statistics
+from deel_style_lip.data import statistics, tolerances
 from deel_style_lip.data.rows import Rows
-from deel_style_lip.models import families
+from deel_style_lip.models import families, scaling
 from deel_style_lip.user_io import arguments
 
 RECIPES = ("quick", "best", "verified", "paper")
@@ -18,6 +19,9 @@ _VALUES_PER_BATCH = 2**23  # large samples come in smaller batches, to bound the
 _SMALL_RADIUS = 0.1  # as a share of the data's spread
 _SMALLEST_SHIFTED = 16  # pixels on each side of an image
 _SHORTEST_SIGNAL = 64
+_PIXELS_PER_BATCH = 2**15
+_SMALLEST_TABLE_BATCH = 64
+_LEAST_TABLE_AIM = 0.1  # as a share of the data's spread. On few rows, a wide margin generalises
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,14 +29,18 @@ class Plan:
     """Everything that decides a training run. Change it with `dataclasses.replace`.
 
     Attributes:
-        network: `"mlp"`, `"convnet"`, `"relu_network"`, or one of the paper's architectures.
+        network: `"mlp"`, `"convnet"`, `"relu_network"`, `"unet"`, or one of the paper's
+            architectures.
         width, depth: of the dense layers of the first three.
         learning_rate: Adam's. For those it is the peak of a warm-up and a cosine decay.
         aim, temperature: the `epsilon` and `temperature` of `RadiusLoss`, over the radius. For a
             ReLU network, `aim` is the `epsilon` of `VerifiableModel`, over the radius.
         shifted: the share of the images that each epoch moves by one pixel.
-        filters: the channels of a convnet's first stage.
-        stages, strength: a ReLU network's convolutions, and the `strength` of `VerifiableModel`.
+        filters: the channels of the first stage of a convnet or a U-Net.
+        stages: a ReLU network's convolutions, or how often a U-Net halves its sizes.
+        strength: that of `VerifiableModel`.
+        constant: a regression's, between inputs and targets as the network scales them. By default
+            it is chosen on held-out data.
     """
 
     network: str
@@ -47,6 +55,7 @@ class Plan:
     filters: int = 16
     stages: int = 0
     strength: float = 0.1
+    constant: float | None = None
 
 
 def default_epsilon(x: np.ndarray | Rows) -> float:
@@ -54,23 +63,36 @@ def default_epsilon(x: np.ndarray | Rows) -> float:
     return float(f"{statistics.spread(x) / 10:.1g}")
 
 
-def plan(x: np.ndarray | Rows, epsilon: float, recipe: str = "quick") -> Plan:
-    """The plan of a recipe for these training inputs.
+def plan(
+    x: np.ndarray | Rows,
+    epsilon: float,
+    recipe: str = "quick",
+    *,
+    task: str = "classes",
+    tolerance: Any = None,
+) -> Plan:
+    """The plan of a recipe for these training inputs. The keywords are those of `train`.
 
     >>> plan(np.eye(50), 0.1).network
     'mlp'
     """
     recipe = arguments.one_of("recipe", recipe, RECIPES)
     epsilon = arguments.positive_number("epsilon", epsilon)
+    if recipe in ("paper", "verified") and task != "classes":
+        raise ValueError(
+            f"The recipe {recipe!r} is for classes. For {task}, use 'quick' or 'best'."
+        )
     if recipe == "paper":
         return _of_the_paper(x.shape[1:])
-    relative = epsilon / statistics.spread(x)
+    tolerance = None if tolerance is None else tolerances.checked(tolerance, x.shape[1:])
+    relative = epsilon / scaling.units_and_spread(x, tolerance)[1]
     # At a small radius most training points are soon certified, and it pays to ask for more.
     aim, temperature = (
         float(np.interp(relative, [0.04, 0.2], ends)) for ends in ([1.6, 1.0], [0.5, 0.15])
     )
     *sizes, channels = families.as_map(x.shape[1:])[0]
     image = len(sizes) == 2 and min(sizes) >= _SMALLEST_SHIFTED
+    shifts = image and task != "regression"  # whose target may well be a position
     signal = len(x.shape) > 2 and len(sizes) in (1, 3) and math.prod(sizes) >= _SHORTEST_SIGNAL
 
     batch_size = min(max(_VALUES_PER_BATCH // math.prod(x.shape[1:]), _SMALLEST_BATCH), _BATCH_SIZE)
@@ -79,6 +101,27 @@ def plan(x: np.ndarray | Rows, epsilon: float, recipe: str = "quick") -> Plan:
         return min(most, max(3, round(steps / math.ceil(len(x) / batch_size))))
 
     quick = Plan("mlp", epochs(4500, 200), 0.01, batch_size, aim=aim, temperature=temperature)
+    longer = 1 if recipe == "quick" else 8
+    if task == "pixels":
+        batch_size = min(max(_PIXELS_PER_BATCH // math.prod(sizes), 2), _BATCH_SIZE)
+        stages = min(families.halvings(sizes), 3)
+        return Plan("unet", epochs(1500 * longer, 50 * longer), 0.01, batch_size, stages=stages)
+    if (
+        recipe != "verified"
+        and len(x.shape) == 2
+        and (tolerance is not None or task == "regression")
+    ):
+        batch_size = min(batch_size, max(_SMALLEST_TABLE_BATCH, len(x) // 16))
+        return Plan(
+            "mlp",
+            epochs((4500 if len(x) > 5000 else 600) * longer, 200 * longer),
+            0.01,
+            batch_size,
+            width=min(max(64, 2 * x.shape[1]), 256),
+            depth=2 if len(x) < 5000 else 3,
+            aim=max(aim, _LEAST_TABLE_AIM / relative),
+            temperature=max(temperature, _LEAST_TABLE_AIM / relative / 2),
+        )
     if recipe == "quick":
         return quick
     if recipe == "verified":
@@ -100,10 +143,10 @@ def plan(x: np.ndarray | Rows, epsilon: float, recipe: str = "quick") -> Plan:
             epochs=epochs(72_000, 400),
             learning_rate=0.004,
             aim=1.1 * aim,
-            shifted=0.5 if image else 0.0,
+            shifted=0.5 if shifts else 0.0,
         )
     return dataclasses.replace(
-        quick, depth=4, epochs=epochs(130_000, 600), shifted=0.3 if image else 0.0
+        quick, depth=4, epochs=epochs(130_000, 600), shifted=0.3 if shifts else 0.0
     )
 
 

@@ -1,4 +1,4 @@
-"""An audit of a classifier on data: one self-contained page, with JSON beside it."""
+"""An audit of a model on data: one self-contained page, with JSON beside it."""
 
 from deel_style_lip.report.auditing import audit
 from deel_style_lip.report.document import Report

@@ -8,7 +8,7 @@ from typing import Any
 
 from deel_style_lip.user_io import files
 
-FORMAT = 1
+FORMAT = 2
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

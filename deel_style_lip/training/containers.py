@@ -9,12 +9,14 @@ from typing import Any
 
 import keras
 import numpy as np
+import pandas as pd
 
 from deel_style_lip.backend import internals, trainer_hooks
 from deel_style_lip.callbacks import CertificationCallback
 from deel_style_lip.core.holding import HoldsKernels
 from deel_style_lip.core.layer import ScaledContainer, condense, scaled, serializable
 from deel_style_lip.data import pipelines
+from deel_style_lip.data.schema import Schema
 from deel_style_lip.export import saved_model
 from deel_style_lip.losses import RadiusLoss
 from deel_style_lip.losses.base import LipschitzLoss, ours
@@ -32,6 +34,10 @@ class _Container(ScaledContainer, trainer_hooks.AnyWorkers, HoldsKernels):
 
     k_coef_lip = 1.0  # until Keras's constructor has run
     _metadata = "{}"
+
+    def update_metadata(self, entries: dict[str, Any]) -> None:
+        """Adds JSON data to `metadata`, in place of any under the same keys."""
+        self._metadata = json.dumps({**self.metadata, **entries})
 
     def _configure(self, k_coef_lip: float, metadata: dict[str, Any] | None) -> None:
         self.k_coef_lip = arguments.positive_number("k_coef_lip", k_coef_lip)
@@ -113,8 +119,7 @@ class _Container(ScaledContainer, trainer_hooks.AnyWorkers, HoldsKernels):
         loss = losses[0] if len(losses) == 1 else None
         width, *others = thresholds.output_widths(self)
         if isinstance(loss, LipschitzLoss) and isinstance(y, np.ndarray) and width and not others:
-            y = np.unique(y) if y.shape[1:] in ((), (1,)) else y  # not a row for each sample
-            loss.decode(y, width)
+            _check_labels(self, loss, y, width)
         if isinstance(loss, LipschitzLoss) and (weights := given.get("class_weight")):
             negative = weights.get(0, weights.get(-1, 1.0))
             given["class_weight"] = {-1: negative, 0: negative, **weights}
@@ -125,6 +130,12 @@ class _Container(ScaledContainer, trainer_hooks.AnyWorkers, HoldsKernels):
                 given["callbacks"], key=lambda c: not isinstance(c, CertificationCallback)
             )
         return fit_model(**given)
+
+    def predict(self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
+        """Keras's `predict`. A model that was trained on a table also takes a pandas frame."""
+        if isinstance(x, pd.DataFrame) and (table := Schema.of_model(self)):
+            x = table.encode(x)
+        return super().predict(x, *args, **kwargs)
 
     def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:
         """Keras's `save`. A failed write leaves an earlier `.keras` or `.h5` file whole."""
@@ -188,6 +199,17 @@ class _Container(ScaledContainer, trainer_hooks.AnyWorkers, HoldsKernels):
 
     def _keras(self, method: str) -> Callable[..., Any]:
         return getattr(super(), method)
+
+
+def _check_labels(model: keras.Model, loss: LipschitzLoss, y: np.ndarray, width: int) -> None:
+    """Decodes each different class number once. The labels of maps are checked as they come."""
+    graph = internals.functional_of(model)
+    if y.ndim > 2 or (graph is not None and graph.outputs[0].ndim > 2):
+        return
+    if y.shape[1:] in ((), (1,)):
+        y = np.unique(y)
+        y = y if loss.ignore_class is None else y[y != loss.ignore_class]
+    loss.decode(y, width)
 
 
 @serializable

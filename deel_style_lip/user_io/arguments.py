@@ -51,6 +51,12 @@ def positive_integer(name: str, value: Any, least: int = 1) -> int:
     return int(value)
 
 
+def optional_integer(name: str, value: Any) -> int | None:
+    if value is not None and (not isinstance(value, numbers.Integral) or isinstance(value, bool)):
+        raise ValueError(f"`{name}` must be an integer or `None`, but received {value!r}.")
+    return None if value is None else int(value)
+
+
 def per_axis(name: str, value: int | Sequence[int], rank: int, least: int = 1) -> tuple[int, ...]:
     """Returns one integer of at least `least` for each of `rank` spatial axes."""
     values = np.ravel(value).tolist() * (rank if np.ndim(value) == 0 else 1)

@@ -1,7 +1,7 @@
 """Projected gradient descent on one class's lead over a rival, for many such pairs at once."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from keras import ops
@@ -9,7 +9,8 @@ from keras import ops
 from deel_style_lip import backend
 from deel_style_lip.backend import Tensor
 from deel_style_lip.certificates.radii import RadiusFunction
-from deel_style_lip.linalg import norms, scores
+from deel_style_lip.data import tolerances
+from deel_style_lip.linalg import norms
 from deel_style_lip.program import inference
 
 _ENTRIES_PER_BATCH = 2**22
@@ -26,12 +27,14 @@ class Found(NamedTuple):
 
 
 class Attack:
-    """The compiled steps for one classifier, norm and range of values."""
+    """The compiled steps for one model, norm and range of values."""
 
     def __init__(
         self, function: RadiusFunction, norm: str, limits: tuple[float, float], steps: int
     ) -> None:
         self._function, self._norm, self._steps = function, norm, steps
+        given = 1 if function.tolerance is None else function.tolerance
+        self._tolerance = np.asarray(given, function.dtype)
         largest = float(np.finfo(function.dtype).max)
         ends = np.clip(limits, -largest, largest)
         rounded = ends.astype(function.dtype)  # and then inwards, so that each example is allowed
@@ -47,7 +50,8 @@ class Attack:
 
         Args:
             x: the input of each pair.
-            classes: a row for each pair, with the prediction and the rival.
+            classes: a row for each pair, with the places of the prediction and the rival among
+                all the scores.
             radii: one for each pair. For the nearest point, they are where the search starts.
         """
         entries = inference.entries_per_sample(self._function.program, x.shape[1:])
@@ -57,11 +61,16 @@ class Attack:
         return Found(*map(np.concatenate, zip(*parts, strict=True)))
 
     def distances(self, x: np.ndarray, points: np.ndarray) -> np.ndarray:
-        moves = (points.astype(np.float64) - x).reshape(len(x), -1)
-        return np.linalg.norm(moves, math.inf if self._norm == "linf" else 2, axis=1)
+        moves = points.astype(np.float64) - x
+        return tolerances.distances(moves, self._function.tolerance, self._norm)
+
+    def typical_size(self, x: np.ndarray) -> float:
+        """That of the largest entry that can move, in the units of a radius."""
+        sizes = np.abs(x) / np.where(self._tolerance, self._tolerance, math.inf)
+        return float(sizes.max()) or 1.0
 
     def _run(self, x: np.ndarray, classes: np.ndarray, radii: np.ndarray, nearest: bool) -> Found:
-        signs = np.zeros((len(x), max(self._function.outputs, 2)), x.dtype)
+        signs = np.zeros((len(x), self._score_count(x)), x.dtype)
         np.put_along_axis(signs, classes, [1, -1], axis=1)
         reach = (radii * _INSIDE).astype(x.dtype).reshape(-1, *[1] * (x.ndim - 1))
         fixed = [ops.convert_to_tensor(v) for v in (x, signs)]
@@ -85,6 +94,12 @@ class Attack:
                 kept[better] = new[better]
         return best
 
+    def _score_count(self, x: np.ndarray) -> int:
+        shape: Any = self._function.decision.shape
+        if None in shape[1:]:
+            shape = self._function.logits(ops.convert_to_tensor(x[:1])).shape
+        return math.prod(shape[1:]) * (1 + self._function.decision.by_entry)
+
     def _stepped(
         self,
         x: Tensor,
@@ -98,7 +113,8 @@ class Attack:
         axes, (low, high), function = tuple(range(1, len(x.shape))), self._limits, self._function
 
         def lead(inputs: Tensor) -> tuple[Tensor, Tensor]:
-            logits = scores.per_class(function.logits(inputs)) / function.logit_scale
+            scores = function.decision.scores(function.logits(inputs))
+            logits = ops.reshape(scores, ops.shape(signs)) / function.logit_scale
             return ops.sum(signs * logits, axis=1), logits
 
         def length(v: Tensor) -> Tensor:
@@ -110,7 +126,8 @@ class Attack:
             gradient, logits = ops.zeros_like(point), lead(point)[1]
         leads = ops.sum(signs * logits, axis=1)
         sizes = ops.max(ops.abs(logits), axis=1) + ops.sum(ops.abs(gradient * point), axes) / 16
-        needed = _CLEAR * sizes + 2 * function.tie + 1e-30
+        needed = _CLEAR * sizes + 2 * float(np.max(function.tie)) + 1e-30
+        gradient, unit = gradient * self._tolerance, np.where(self._tolerance, self._tolerance, 1)
         peak = norms.peak(gradient, axes)
         descent = -gradient / peak
         free = ops.cast(((point > low) | (descent > 0)) & ((point < high) | (descent < 0)), x.dtype)
@@ -123,7 +140,7 @@ class Attack:
         missing = ops.reshape(leads + 2 * needed, (-1, *[1] * len(axes))) / (
             peak * norms.nonzero(steepness)
         )
-        change = (point - x) / reach
+        change = (point - x) / unit / reach
         reach += settings[1] * ops.clip(missing, -reach / 2, 4 * reach)
         heading = heading / 2 + descent / length(descent * free)
         if self._norm == "linf":
@@ -131,7 +148,8 @@ class Attack:
         else:
             change += settings[0] ** 2 * heading
             for _ in range(3):  # what the range cuts off is spent on the other entries
-                inside = ops.clip(change, (low - x) / reach, (high - x) / reach)
+                inside = ops.clip(change, (low - x) / unit / reach, (high - x) / unit / reach)
                 change /= ops.maximum(length(inside), 0.5) ** ops.cast(length(inside) > 1, x.dtype)
             change = inside / ops.maximum(length(inside), 1)
-        return ops.clip(x + reach * change, low, high), heading, reach, leads, leads < -needed
+        point = ops.clip(x + reach * change * self._tolerance, low, high)
+        return point, heading, reach, leads, leads < -needed

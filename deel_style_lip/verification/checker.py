@@ -24,7 +24,7 @@ class Region:
     centre: np.ndarray
     radius: float
     norm: str
-    limits: tuple[float, float] = (-math.inf, math.inf)
+    limits: tuple[Any, Any] = (-math.inf, math.inf)
 
     @property
     def l2_radius(self) -> float:

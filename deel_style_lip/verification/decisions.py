@@ -35,10 +35,11 @@ class Tools:
 
 
 class Decisions:
-    """What is known of a batch so far.
+    """What is known of a batch so far. An input has one row for each of its labels or pixels.
 
     Args:
         x, predictions: the inputs, and the model's classes for them.
+        places: which label or pixel each row is about.
         radii: for each input and class, the radius within which that class cannot win.
         worth_proving: the inputs on which to spend the bound.
 
@@ -51,6 +52,7 @@ class Decisions:
         tools: Tools,
         x: np.ndarray,
         predictions: np.ndarray,
+        places: np.ndarray,
         radii: np.ndarray,
         worth_proving: np.ndarray,
     ) -> None:
@@ -60,6 +62,8 @@ class Decisions:
             np.full(len(x), math.inf),
             x.copy(),
         )
+        self._classes = radii.shape[1]
+        self._first_scores = places * self._classes
         self._rivals = np.arange(radii.shape[1]) != predictions[:, None]
 
     def decide(self, targets: np.ndarray, hardest_only: bool = False) -> np.ndarray:
@@ -83,10 +87,8 @@ class Decisions:
                 if rank and hardest_only:
                     doubtful[index, rival] = False
                 elif self._worth[index] and self.distances[index] > targets[index]:
-                    classes, radius = (
-                        (self._predictions[index], rival),
-                        targets[index] * _JUST_ABOVE,
-                    )
+                    first, radius = self._first_scores[index], targets[index] * _JUST_ABOVE
+                    classes = first + self._predictions[index], first + rival
                     claims.append(Claim(index, self._x[index], classes, radius, found.points[pair]))
             self._prove(claims)
         failed = doubtful & (self.radii <= targets[:, None])
@@ -99,7 +101,7 @@ class Decisions:
             claims = [dataclasses.replace(claim, split=split) for claim in claims]
             for claim, multipliers, is_close in prover.proofs(claims, self._tools.goes_on):
                 if multipliers:
-                    self.radii[claim.index, claim.classes[1]] = claim.radius
+                    self.radii[claim.index, claim.classes[1] % self._classes] = claim.radius
                     self._tools.on_proof(claim, multipliers)
                 elif not is_close:
                     hopeless.add(claim.index)
@@ -107,7 +109,7 @@ class Decisions:
                 claim
                 for claim in claims
                 if claim.index not in hopeless
-                and self.radii[claim.index, claim.classes[1]] < claim.radius
+                and self.radii[claim.index, claim.classes[1] % self._classes] < claim.radius
             ]
 
     def attack_nearest(self) -> None:
@@ -117,14 +119,14 @@ class Decisions:
             starts = self.radii[np.arange(len(rivals)), rivals]
             inputs = np.flatnonzero(starts < self.distances)
             if len(inputs) and self._tools.goes_on():
-                typical = np.abs(self._x).max() or 1.0
+                typical = self._tools.attack.typical_size(self._x)
                 starts = np.clip(starts, 1e-3 * typical, 1e6 * typical)
                 self._attack(inputs, rivals[inputs], starts[inputs], nearest=True)
 
     def maximise_radii(self, rounds: int) -> None:
         """Bisects on each input's hardest rival, and then proves the others at that radius."""
         low = self.radii.min(axis=1)
-        unattacked = np.maximum(10 * low, np.abs(self._x).max())
+        unattacked = np.maximum(10 * low, self._tools.attack.typical_size(self._x))
         high = np.minimum(
             np.where(np.isinf(self.distances), unattacked, self.distances),
             self.radii[~self._rivals],
@@ -144,7 +146,7 @@ class Decisions:
         self, inputs: np.ndarray, rivals: np.ndarray, radii: np.ndarray, nearest: bool
     ) -> Found:
         x, classes = self._x[inputs], np.stack([self._predictions[inputs], rivals], axis=1)
-        found = self._tools.attack(x, classes, radii, nearest)
+        found = self._tools.attack(x, classes + self._first_scores[inputs, None], radii, nearest)
         distances = self._tools.attack.distances(x, found.points)
         for pair in np.flatnonzero(found.won):
             if distances[pair] < self.distances[inputs[pair]]:

@@ -3,8 +3,9 @@
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import threadpoolctl
 
 from deel_style_lip.verification.checker import Multipliers
@@ -43,12 +44,7 @@ class Prover:
 
     def proofs(self, claims: list[Claim], goes_on: Callable[[], bool]) -> Iterator[Outcome]:
         """Yields the outcome of each claim, until one of its input fails or `goes_on` says no."""
-        for width in _WIDTHS:
-            if (
-                self._width < min(len(claims), width)
-                and width * self._search.units <= _UNITS_PER_BATCH
-            ):
-                self._width = width
+        self._widen(len(claims))
         waiting, failed, jobs = iter(claims), set(), list[_Job]()
         while goes_on():
             jobs = [job for job in jobs if job.claim.index not in failed]
@@ -62,20 +58,45 @@ class Prover:
                     yield Outcome(claim, None)
             if not jobs:
                 return
-            problems, states = [job.problem for job in jobs], [job.state for job in jobs]
-            states, bounds, multipliers_of = self._search.round(problems, states, self._width)
+            bounds, multipliers_of = self._round(jobs)
             for column, job in enumerate(list(jobs)):
-                job.state, spare = states[column], bounds[column] - job.allowance
+                spare = bounds[column] - job.allowance
                 share, problem = job.state.done.item() / self._search.steps, job.problem
                 job.best = max(job.best, spare)
                 # The later steps seldom close half of the gap to the attack.
                 is_hopeless = share >= 0.5 and job.best < -max(problem.attacked, problem.drop / 2)
-                if spare > 0 and (checked := self._checked(job.claim, multipliers_of(column))):
+                if spare > 0 and (
+                    checked := self._checked(job.claim, multipliers_of(column), 0)[0]
+                ):
                     jobs.remove(job)
                     yield Outcome(job.claim, checked)
                 elif share >= 1 or is_hopeless:
                     failed.add(job.claim.index)
                     yield Outcome(job.claim, None, job.best > -problem.attacked * (1.5 - share))
+
+    def least_leads(self, claims: list[Claim], goes_on: Callable[[], bool]) -> Iterator[float]:
+        """Runs each search to its end. Yields in turn the lead that is proven, or −∞."""
+        self._widen(len(claims))
+        for start in range(0, len(claims), self._width):
+            jobs = list(map(self._job, claims[start : start + self._width]))
+            while np.max(jobs[0].state.done) < self._search.steps:
+                if not goes_on():
+                    return
+                _, multipliers_of = self._round(jobs)
+            for column, job in enumerate(jobs):
+                yield self._checked(job.claim, multipliers_of(column), -math.inf)[1]
+
+    def _widen(self, claims: int) -> None:
+        for width in _WIDTHS:
+            if self._width < min(claims, width) and width * self._search.units <= _UNITS_PER_BATCH:
+                self._width = width
+
+    def _round(self, jobs: list[_Job]) -> tuple[Any, Callable[[int], Multipliers]]:
+        problems, states = [job.problem for job in jobs], [job.state for job in jobs]
+        states, bounds, multipliers_of = self._search.round(problems, states, self._width)
+        for job, state in zip(jobs, states, strict=False):
+            job.state = state
+        return bounds, multipliers_of
 
     def _job(self, claim: Claim) -> _Job:
         judge = self._judge
@@ -90,7 +111,10 @@ class Prover:
         return _Job(claim, judge.allowance(claim), problem, self._search.first_state())
 
     @threadpoolctl.threadpool_limits.wrap(limits=1, user_api="blas")  # its blocks are small
-    def _checked(self, claim: Claim, found: Multipliers) -> Multipliers | None:
+    def _checked(
+        self, claim: Claim, found: Multipliers, needed: float
+    ) -> tuple[Multipliers | None, float]:
+        """Multipliers that prove a lead above `needed`, and that lead; or `None` and −∞."""
         for factor in _LOOSENINGS:
             # Each layer's Q gains the factor on its P, and the earlier layers make room for that.
             powers = [factor**n for n in range(len(found.p), -1, -1)]
@@ -99,6 +123,6 @@ class Prover:
                 p=[p * power for p, power in zip(found.p, powers[1:], strict=True)],
                 q=[q * power for q, power in zip(found.q, powers, strict=False)],
             )
-            if self._judge.accepts(claim, loosened):
-                return loosened
-        return None
+            if (lead := self._judge.least_lead(claim, loosened)) > needed:
+                return loosened, lead
+        return None, -math.inf

@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from deel_style_lip.certificates import curves
-from deel_style_lip.certificates.certification import Certificate, lower_median
+from deel_style_lip.certificates.result import Certificate, lower_median
 from deel_style_lip.user_io import arguments
 from deel_style_lip.user_io.formatting import downward, percent
 
@@ -16,11 +15,14 @@ from deel_style_lip.user_io.formatting import downward, percent
 class Verification:
     """For each prediction, a radius inside which it cannot change, and a distance at which it does.
 
+    For labels and pixels the arrays have an entry for each, and each is judged on its own.
+
     Attributes:
         radii: no change below `radii[i]` can alter the prediction. It is never less than that of
             `certificate`. With an `epsilon`, nothing larger than that was tried.
         distances: from each input to its example, or infinity where no attack succeeded.
         examples: for each input, a point that the model predicts differently, or else the input.
+            Each label has its own; for pixels it is the nearest that changes any.
             Past 256 MB, they are mapped from a temporary file.
         certificate: that of `certify`, which has the predictions, the labels and the norm.
         epsilon: the radius that `proven`, `refuted` and the accuracies speak of; see `at`.
@@ -29,7 +31,7 @@ class Verification:
 
     radii: np.ndarray
     distances: np.ndarray
-    examples: np.ndarray
+    examples: Any
     certificate: Certificate
     epsilon: float | None
     input_range: tuple[float, float] | None
@@ -61,18 +63,17 @@ class Verification:
     @property
     def verified_accuracy(self) -> float:
         """The share of predictions that are right and proven."""
-        return float((self.certificate.right & self.proven).mean())
+        return self.certificate.share(self.certificate.right & self.proven)
 
     @property
     def accuracy_ceiling(self) -> float:
         """The share that are right and not refuted. The true robust accuracy is at most this."""
-        return float((self.certificate.right & ~self.refuted).mean())
+        return self.certificate.share(self.certificate.right & ~self.refuted)
 
     def plot(self, path: str | os.PathLike[str] | None = None, *, ax: Any = None) -> Any:
         """As `Certificate.plot`, with curves for what is verified and what is not refuted."""
-        own = self.certificate
-        radii = {"Certified": own.radii, "Verified": self.radii, "Not refuted": self.distances}
-        return curves.plot(radii, None if own.labels is None else own.right, own.norm, path, ax)
+        others = {"Verified": self.radii, "Not refuted": self.distances}
+        return self.certificate.plot_beside(others, path, ax)
 
     @property
     def _radius(self) -> float:
@@ -83,7 +84,7 @@ class Verification:
         return self.epsilon
 
     def __repr__(self) -> str:
-        start = f"<Verification for {self.certificate.subject}: {len(self.radii)} predictions"
+        start = f"<Verification for {self.certificate.subject}: {self.radii.size} predictions"
         if self.epsilon is None:
             return f"{start}, median radius {downward(lower_median(self.radii))}>"
         return (

@@ -10,6 +10,7 @@ from scipy import sparse
 
 from deel_style_lip.certificates.radii import RadiusFunction
 from deel_style_lip.program.primitives import piecewise
+from deel_style_lip.program.primitives.affine import Scale
 from deel_style_lip.program.primitives.groups import Distributed
 from deel_style_lip.program.primitives.smooth import Smooth
 from deel_style_lip.program.steps import Step, Value
@@ -22,24 +23,30 @@ _SPLITTABLE = (piecewise.Clip, piecewise.Leaky)
 _ROUNDED_UP = 1 + 2.0**-48
 
 
-def rewritten(function: RadiusFunction, shapes: Mapping[Value, Shape], split: bool) -> Network:
-    """Inputs and logits count in the function's scales.
+def rewritten(
+    function: RadiusFunction, shapes: Mapping[Value, Shape], units: np.ndarray, split: bool
+) -> Network:
+    """The network to all the scores in one column, in the function's `logit_scale`.
 
     Args:
-        function: the classifier.
+        function: the model and its decision.
         shapes: those of its values, for a batch of one.
+        units: a column with the unit in which each entry of the input counts.
         split: whether to write each ReLU but the last as (z + |z|)/2, and multiply the linear
             halves out. The matrices then show how neighbouring layers cancel, but are larger.
     """
     program = function.program
-    units = [step for step in program.steps if isinstance(step.primitive, _SPLITTABLE)]
-    rewriter = _Rewriter(function, shapes, set(units[:-1] * split))
-    start = _scaled(rewriter.node(0), function.input_scale)
-    logits = _scaled(
-        program.interpret([start], rewriter.visit)[program.outputs[0]], 1 / function.logit_scale
-    )
-    if len(logits.bias) == 1:  # one output f counts as the two logits (0, f)
-        logits = _taken(logits, np.array([-1, 0]), 1.0)
+    relus = [step for step in program.steps if isinstance(step.primitive, _SPLITTABLE)]
+    rewriter = _Rewriter(function, shapes, set(relus[:-1] * split))
+    whole = _composed(sparse.diags_array(units[:, 0]), 0, rewriter.node(0), float(units.max()))
+    places = matrices.numbered([shapes[value] for value in program.inputs])
+    starts = [whole] if len(places) == 1 else [_taken(whole, part, 1.0) for part in places]
+    logits = program.interpret(starts, rewriter.visit)[program.outputs[0]]
+    if function.decision.by_entry:  # each output f counts as the two scores (0, f − threshold)
+        offsets = matrices.column(function.decision.offset, shapes[program.outputs[0]])
+        pairs = np.stack([np.full(len(offsets), -1), np.arange(len(offsets))], axis=1)
+        logits = _taken(dataclasses.replace(logits, bias=logits.bias - offsets), pairs, 1.0)
+    logits = _scaled(logits, 1 / function.logit_scale)
     return Network(rewriter.sizes[0], tuple(rewriter.layers), logits)
 
 
@@ -51,7 +58,7 @@ class _Rewriter:
     ) -> None:
         self._program, self._shapes, self._split = function.program, shapes, split
         self._gains = function.proof.constants.own
-        self.sizes = [math.prod(shapes[self._program.inputs[0]])]
+        self.sizes = [sum(math.prod(shapes[value]) for value in self._program.inputs)]
         self.layers: list[Layer] = []
 
     def node(self, index: int) -> Affine:
@@ -77,8 +84,11 @@ class _Rewriter:
         if used < _MOST_ENTRIES and (found := matrices.matrix_of(primitive, ins, outs, dtype)):
             if _fills_in(found[0], z.matrix, 2**22 if self._split else 2**18):
                 return _composed(*found, self._add(z, pieces=(Segment(1.0),)), constant)
-            norm = gain.of([x.norm for x in inputs]) * _ROUNDED_UP
-            return dataclasses.replace(_composed(*found, z, constant), norm=norm)
+            result, norm = _composed(*found, z, constant), gain.of([x.norm for x in inputs])
+            if isinstance(primitive, Scale):  # which may undo the units of the input
+                sums = (result.magnitudes.sum(axis=axis).max() for axis in (0, 1))
+                norm = min(norm, math.prod(map(math.sqrt, sums)) * (1 + 2.0**-26))
+            return dataclasses.replace(result, norm=norm * _ROUNDED_UP)
 
         places = matrices.numbered(ins)
         if isinstance(primitive, piecewise.Extreme):

@@ -1,7 +1,7 @@
 """`verify`, and `check_proofs` for what it has saved."""
 
-import dataclasses
 import functools
+import itertools
 import math
 import os
 import time
@@ -13,24 +13,19 @@ import numpy as np
 
 from deel_style_lip import backend
 from deel_style_lip.backend import tracing
-from deel_style_lip.certificates import certification
 from deel_style_lip.certificates.radii import RadiusFunction
-from deel_style_lip.data import labels
+from deel_style_lip.data.inputs import feature_columns
 from deel_style_lip.data.rows import Spool
-from deel_style_lip.program.inference import Runner, entries_per_sample
-from deel_style_lip.program.steps import Step
+from deel_style_lip.data.task import Settings
 from deel_style_lip.user_io import arguments
-from deel_style_lip.verification import saved_proofs, search
+from deel_style_lip.verification import intervals, saved_proofs, search
 from deel_style_lip.verification.attack import Attack
+from deel_style_lip.verification.batches import Batches, Rows
 from deel_style_lip.verification.decisions import Decisions, Tools
-from deel_style_lip.verification.judge import Judge
 from deel_style_lip.verification.prover import Prover
 from deel_style_lip.verification.result import Verification
 
-NORMS = ("l2", "linf")
 _SEARCH_STEPS, _ATTACK_STEPS, _BISECTIONS = 300, 30, 4
-_INPUTS_PER_BATCH, _VALUES_PER_BATCH = 1000, 2**22
-_MOST_ENTRIES = 2**21  # in all the layers of a model, past which the bound is not tried
 _SECONDS_BETWEEN_LINES = 10
 
 
@@ -40,23 +35,27 @@ def verify(
     y: Any = None,
     epsilon: float | Sequence[float] | None = None,
     *,
-    norm: str = "l2",
+    norm: str | None = None,
     input_range: tuple[float, float] | None = None,
     effort: float = 1.0,
     seconds: float | None = None,
     proof_dir: str | os.PathLike[str] | None = None,
     verbose: bool = True,
     task: str | None = None,
+    threshold: Any = None,
+    tolerance: Any = None,
+    ignore_class: int | None = None,
     float32: bool = False,
-) -> Verification:
+) -> Any:
     """Proves or refutes that each prediction survives any change of at most `epsilon`.
 
     It tries `certify`'s product of norms, then an attack, and then a bound for that one input. The
-    last works on ordinary networks too, and takes from 0.01 to a few seconds an input.
+    last works on ordinary networks too, and takes from 0.01 to a few seconds an input. For a
+    regression it narrows the interval of each output at one `epsilon`.
 
     Args:
-        model, x, y, task, float32: as for `certify`. With labels, wrong predictions are attacked,
-            but no bound is spent on them.
+        model, x, y, task, threshold, tolerance, ignore_class, float32: as for `certify`. With
+            labels, wrong predictions are attacked, but no bound is spent on them.
         epsilon: the radius, or several. Without one, it looks for the largest radius that it can
             prove and for the nearest example, which takes several times as long.
         norm: `"l2"` or `"linf"`.
@@ -65,6 +64,9 @@ def verify(
         seconds: after this long, the inputs that are left get only what `certify` proves.
         proof_dir: a new folder in which to save the multipliers, for `check_proofs`.
         verbose: whether a long run prints its progress.
+
+    Returns:
+        A `Verification` or, for a regression, a `RegressionVerification`.
 
     >>> model = keras.Sequential([keras.Input((2,)), keras.layers.ReLU()])
     >>> found = verify(model, [[3.0, -9.0], [3.0, 2.0]], epsilon=2.5)
@@ -78,13 +80,15 @@ def verify(
     budget = (
         math.inf if seconds is None else arguments.positive_number("seconds", seconds, zero=True)
     )
-    batches = _Batches(RadiusFunction(model, task, float32), norm, input_range)
+    settings = Settings(task, threshold, tolerance, norm, ignore_class)
+    function = RadiusFunction(model, settings, float32, feature_columns(x, y))
+    batches, task = Batches(function, input_range), function.decision.task
+    if task == "regression" and (len(epsilons) != 1 or proof_dir is not None):
+        raise ValueError("A regression is verified at one `epsilon`, and takes no `proof_dir`.")
     if proof_dir is not None:
         saved_proofs.check_empty(proof_dir)
     steps = search.ROUND * math.ceil(effort * _SEARCH_STEPS / search.ROUND)
-    attack = Attack(
-        batches.function, batches.norm, batches.limits, max(5, round(effort * _ATTACK_STEPS))
-    )
+    attack = Attack(function, function.norm, batches.limits, max(5, round(effort * _ATTACK_STEPS)))
     prover_of = functools.cache(lambda judge: Prover(judge, steps))
     radii: list[np.ndarray] = []
     distances: list[np.ndarray] = []
@@ -95,20 +99,14 @@ def verify(
         if verbose and time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
             print(
-                f"verify: {last_line - start:.0f} s, {sum(map(len, radii))} inputs done, "
+                f"verify: {last_line - start:.0f} s, {batches.done} inputs done, "
                 f"{proofs} rival classes ruled out by the bound",
                 flush=True,
             )
         return time.monotonic() - start < budget
 
     def provers(sample: np.ndarray) -> Iterator[tuple[bool, Prover]]:
-        if entries_per_sample(batches.function.program, sample.shape) > _MOST_ENTRIES:
-            return
-        plain = batches.judge(sample, False)
-        yield False, prover_of(plain)
-        split = batches.judge(sample, True)
-        if _sources(split) != _sources(plain):
-            yield True, prover_of(split)
+        return ((split, prover_of(judge)) for split, judge in batches.judges(sample))
 
     def on_proof(*proof: Any) -> None:
         nonlocal proofs
@@ -117,38 +115,48 @@ def verify(
             saved_proofs.write(proof_dir, sum(map(len, radii)), *proof)
 
     tools = Tools(attack, provers, goes_on, on_proof)
+    if task == "regression":
+        return intervals.verified(batches, tools, x, y, epsilons[0])
+
+    def decided(part: Rows) -> Decisions:
+        found = Decisions(tools, *part)
+        with backend.full_precision(), tracing.custom_ops(False):
+            if epsilon is None or np.ndim(epsilon):
+                found.attack_nearest()
+            if epsilon is None:
+                found.maximise_radii(max(1, _BISECTIONS + round(math.log2(effort))))
+            for radius in reversed(epsilons):
+                found.decide(np.full(len(part.x), radius))
+        radii.append(found.radii.min(axis=1))
+        distances.append(found.distances)
+        goes_on()
+        return found
 
     def examples() -> Iterator[np.ndarray]:
-        for inputs, batch, by_rival in batches.over(x, y):
-            right = batch.predictions == (
-                batch.predictions if batch.labels is None else batch.labels
-            )
-            found = Decisions(tools, inputs, batch.predictions, by_rival, right)
-            with backend.full_precision(), tracing.custom_ops(False):
-                if epsilon is None or np.ndim(epsilon):
-                    found.attack_nearest()
-                if epsilon is None:
-                    found.maximise_radii(max(1, _BISECTIONS + round(math.log2(effort))))
-                for radius in reversed(epsilons):
-                    found.decide(np.full(len(inputs), radius))
-            radii.append(found.radii.min(axis=1))
-            distances.append(found.distances)
-            goes_on()
-            yield found.examples
+        for parts in batches.rows(x, y):
+            if task == "pixels":  # these are the rows of one input
+                nearest = min(map(decided, parts), key=lambda found: found.distances.min())
+                yield nearest.examples[[nearest.distances.argmin()]]
+            else:
+                yield from (decided(part).examples for part in parts)
 
-    spool = Spool(examples(), None)
+    points = Spool(examples(), None).whole()
+    certificate = batches.certificate()
+    shape = certificate.radii.shape
     result = Verification(
-        np.concatenate(radii),
-        np.concatenate(distances),
-        spool.whole(),
-        batches.certificate(),
+        np.concatenate(radii).reshape(shape),
+        np.concatenate(distances).reshape(shape),
+        function.inputs.as_given(
+            points.reshape(*shape, *points.shape[1:]) if task == "labels" else points
+        ),
+        certificate,
         epsilons[0] if len(epsilons) == 1 else None,
-        arguments.value_range("input_range", input_range),
+        batches.input_range,
     )
     if (wrong := result.distances < result.radii).any():
         raise RuntimeError(
-            f"An attack on input {wrong.argmax()} landed inside its proven radius. That is a bug "
-            "in deel_style_lip: please report it, with the model."
+            f"An attack on input {np.argwhere(wrong)[0, 0]} landed inside its proven radius. That "
+            "is a bug in deel_style_lip: please report it, with the model."
         )
     return result
 
@@ -158,95 +166,43 @@ def check_proofs(
     x: Any,
     proof_dir: str | os.PathLike[str],
     *,
-    norm: str = "l2",
+    norm: str | None = None,
     input_range: tuple[float, float] | None = None,
     task: str | None = None,
+    threshold: Any = None,
+    tolerance: Any = None,
     float32: bool = False,
 ) -> np.ndarray:
     """The radius of each input that `certify` and these saved proofs establish, with no search.
 
     Args:
-        model, x, proof_dir, norm, input_range, task, float32: as they were given to `verify`.
+        model, x, proof_dir, norm, input_range, task, threshold, tolerance, float32: as they
+            were given to `verify`.
 
     Raises:
         ValueError: if a file does not prove what it claims, for this model and these inputs.
     """
-    batches, files = (
-        _Batches(RadiusFunction(model, task, float32), norm, input_range),
-        saved_proofs.listed(proof_dir),
-    )
+    settings = Settings(task, threshold, tolerance, norm)
+    function = RadiusFunction(model, settings, float32, feature_columns(x, None))
+    function.decision.check_task("`check_proofs`", "classes", "labels", "pixels")
+    batches, files = Batches(function, input_range), saved_proofs.listed(proof_dir)
     radii: list[float] = []
-    for inputs, batch, by_rival in batches.over(x, None):
-        for sample, own, row in zip(inputs, batch.predictions, by_rival, strict=True):
+    for part in itertools.chain.from_iterable(batches.rows(x, None)):
+        for sample, own, place, row, _ in zip(*part, strict=True):
+            first = place * len(row)
             for rival, path in files.pop(len(radii), {}).items():
-                claim, multipliers = saved_proofs.read(path, len(radii), sample, (own, rival))
+                claim, multipliers = saved_proofs.read(
+                    path, len(radii), sample, (first + own, rival)
+                )
                 with backend.full_precision(), tracing.custom_ops(False):
-                    holds = rival < len(row) and batches.judge(sample, claim.split).accepts(
-                        claim, multipliers
-                    )
+                    judge = batches.judge(sample, claim.split)
+                    holds = 0 <= rival - first < len(row) and judge.accepts(claim, multipliers)
                 if not holds:
                     raise ValueError(f"{path} does not prove its radius for this model and input.")
-                row[rival] = max(row[rival], claim.radius)
+                row[rival - first] = max(row[rival - first], claim.radius)
             radii.append(row.min())
     if files:
         raise ValueError(
-            f"{proof_dir} has proofs for input {max(files)}, but `x` has {len(radii)}."
+            f"{proof_dir} has proofs for prediction {max(files)}, but `x` has {len(radii)}."
         )
-    return np.array(radii)
-
-
-def _sources(judge: Judge) -> list[tuple[int, ...]]:
-    return [layer.affine.sources for layer in judge.network.layers]
-
-
-class _Batches:
-    """Reads the data, and gives each batch what the product of norms proves."""
-
-    def __init__(self, function: RadiusFunction, norm: str, input_range: Any) -> None:
-        self.function, self.norm = function, arguments.one_of("norm", norm, NORMS)
-        self.limits = arguments.value_range("input_range", input_range) or (-math.inf, math.inf)
-        # As wide as either the user's numbers or their roundings, which the inputs may equal.
-        with np.errstate(over="ignore"):
-            low, high = np.array(self.limits).astype(function.dtype).tolist()
-        self._wide_limits = min(self.limits[0], low), max(self.limits[1], high)
-        self._found: list[certification.Batch] = []
-        self._judges: dict[tuple[Any, bool], Judge] = {}
-
-    def over(self, x: Any, y: Any) -> Iterator[tuple[np.ndarray, certification.Batch, np.ndarray]]:
-        """Yields the inputs, their certificates, and their radii against each class."""
-        function = self.function
-        runner = Runner(
-            lambda v: function.by_rival(function.program.interpret([v], Step.apply))[:2],
-            function.program,
-        )
-        for given, (predictions, l2) in runner.over_batches(x, y, None):
-            inputs = given.inputs
-            function.proof.compare_once([inputs])
-            if not self._wide_limits[0] <= inputs.min() <= inputs.max() <= self._wide_limits[1]:
-                raise ValueError(
-                    f"The inputs run from {inputs.min():g} to {inputs.max():g}, which is outside "
-                    f"the `input_range` of {self.limits}."
-                )
-            truth = (
-                None
-                if given.labels is None
-                else labels.class_numbers(given.labels, function.outputs)
-            )
-            size = max(1, min(_INPUTS_PER_BATCH, _VALUES_PER_BATCH // inputs[0].size))
-            for part in (slice(i, i + size) for i in range(0, len(inputs), size)):
-                batch = certification.Batch(
-                    l2[part].astype(function.dtype),
-                    predictions[part],
-                    None if truth is None else truth[part],
-                    inputs[0].size,
-                ).in_norm(self.norm)
-                self._found.append(dataclasses.replace(batch, radii=batch.radii.min(axis=1)))
-                yield inputs[part], batch, batch.radii.astype(np.float64)
-
-    def judge(self, sample: np.ndarray, split: bool) -> Judge:
-        if (key := (sample.shape, split)) not in self._judges:
-            self._judges[key] = Judge(self.function, sample, self.norm, self._wide_limits, split)
-        return self._judges[key]
-
-    def certificate(self) -> certification.Certificate:
-        return certification.certificate_of(self.function, self._found, self.norm)
+    return np.reshape(radii, batches.certificate().radii.shape)

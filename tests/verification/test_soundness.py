@@ -10,6 +10,7 @@ from support import functional, normal, scramble
 
 import deel_style_lip as lip
 from deel_style_lip.certificates.radii import RadiusFunction
+from deel_style_lip.data.task import Settings
 from deel_style_lip.program.primitives import smooth
 from deel_style_lip.verification import checker, inequality, matrices
 from deel_style_lip.verification.judge import Claim, Judge
@@ -22,7 +23,7 @@ EVERYWHERE = (-np.inf, np.inf)
 def bounds_and_minima(seed, rounds=4):
     """For four regions of one network: the exact minimum, the searched bound, and shaken ones."""
     tiny = tiny_networks.Network(seed)
-    rng, function = tiny.rng, RadiusFunction(tiny.model, "classes")
+    rng, function = tiny.rng, RadiusFunction(tiny.model, Settings("classes"))
     norm, limits = rng.choice(["l2", "l2", "linf"]), [EVERYWHERE, (-1.0, 1.0)][rng.integers(2)]
     points = rng.uniform(-1, 1, (4, 2)).astype("float32")
     judge = Judge(function, points[0], norm, limits, split=rng.random() < 0.4)
