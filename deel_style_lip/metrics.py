@@ -367,11 +367,7 @@ def _by_pixel(y_true: Tensor, y_pred: Tensor, weights: Tensor) -> tuple[Tensor, 
     """For maps, each pixel counts as a sample."""
     y_pred = ops.convert_to_tensor(y_pred)
     if weights is not None and len(y_pred.shape) > 2:
-        weights = ops.convert_to_tensor(weights)
-        weights = ops.reshape(
-            weights, (*ops.shape(weights), *[1] * (len(y_pred.shape) - len(weights.shape)))
-        )
-        weights = ops.ravel(ops.broadcast_to(weights, ops.shape(y_pred[..., :1])))
+        weights = ops.ravel(labels.by_pixel(weights, y_pred))
     return *labels.flattened_maps(y_true, y_pred), weights
 
 

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import deel_style_lip as lip
+from deel_style_lip_cli.main import main
 
 
 @pytest.fixture
@@ -31,3 +32,20 @@ def tfds():
 
     tensorflow_datasets.core.utils.gcs_utils._is_gcs_disabled = True
     return tensorflow_datasets
+
+
+@pytest.fixture
+def command(capfd, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def call(*arguments, status=0):
+        try:
+            returned = main([str(argument) for argument in arguments])
+        except SystemExit as stop:
+            returned = stop.code
+        output = capfd.readouterr()
+        assert returned == status, output
+        assert status in (0, 3) or len(output.err.splitlines()) == 1, output
+        return output.err if status in (1, 2) else output.out
+
+    return call

@@ -10,9 +10,14 @@ import deel_style_lip as lip
 FORMATS = ("saved_model", "litert", "onnx")
 
 
+def named(x, name="inputs"):
+    return x if isinstance(x, dict) else {name: x}
+
+
 def saved_model(path):
     loaded = tf.saved_model.load(str(path))
-    return lambda x: {key: value.numpy() for key, value in loaded.serve(x).items()}
+    serve = loaded.signatures["serving_default"]
+    return lambda x, _=loaded: {key: value.numpy() for key, value in serve(**named(x)).items()}
 
 
 def litert(path):
@@ -20,13 +25,13 @@ def litert(path):
     names = {op["op_name"] for op in interpreter._get_ops_details()}
     assert all(name.isupper() and name != "CUSTOM" for name in names), names
     signature = interpreter.get_signature_runner()
-    return lambda x: signature(inputs=x)
+    return lambda x: signature(**named(x))
 
 
 def onnx(path):
     session = onnxruntime.InferenceSession(str(path))
     names, source = [output.name for output in session.get_outputs()], session.get_inputs()[0].name
-    return lambda x: dict(zip(names, session.run(names, {source: x}), strict=True))
+    return lambda x: dict(zip(names, session.run(names, named(x, source)), strict=True))
 
 
 def served(kind, model, path, **options):

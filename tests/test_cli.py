@@ -27,23 +27,6 @@ def figures(text):
     return [float(number) for number in re.findall(r"accuracy.*: ([\d.]+)%", text)]
 
 
-@pytest.fixture
-def command(capfd, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-
-    def call(*arguments, status=0):
-        try:
-            returned = main([str(argument) for argument in arguments])
-        except SystemExit as stop:
-            returned = stop.code
-        output = capfd.readouterr()
-        assert returned == status, output
-        assert status in (0, 3) or len(output.err.splitlines()) == 1, output
-        return output.err if status in (1, 2) else output.out
-
-    return call
-
-
 def test_train_with_no_arguments_then_certify_export_and_serve(command, tmp_path):
     trained = run(COMMAND, "train", cwd=tmp_path)
     assert trained.stderr == ""

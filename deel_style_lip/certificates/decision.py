@@ -24,7 +24,6 @@ from deel_style_lip.data.task import Settings
 from deel_style_lip.linalg import scores
 from deel_style_lip.program.primitives.groups import Distributed, Softmax
 from deel_style_lip.program.steps import Program, Step
-from deel_style_lip.user_io import arguments
 
 # A lead of this many roundings of 1 survives a softmax, or a sigmoid that is compared with 0.5.
 _SQUASHING_ROUNDINGS = 24
@@ -85,7 +84,7 @@ class Decision:
         return dataclasses.replace(
             found,
             names=None if settings.names is None else class_names(settings.names, count or 0),
-            ignore_class=arguments.optional_integer("ignore_class", settings.ignore_class),
+            ignore_class=tasks.ignored_label(model, settings),
             is_of_a_table=Schema.of_model(model) is not None,
         )
 

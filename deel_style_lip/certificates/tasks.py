@@ -67,6 +67,13 @@ def check_zero_is_the_threshold(model: keras.Layer, program: Program, task: str 
     )
 
 
+def ignored_label(model: keras.Layer, settings: Settings) -> int | None:
+    """The one that the user names or the model records, or else that of its loss."""
+    if settings.ignore_class is not None:
+        return arguments.optional_integer("ignore_class", settings.ignore_class)
+    return next((getattr(loss, "ignore_class", None) for loss in _losses(model)), None)
+
+
 def _losses(model: keras.Layer) -> list[Any]:
     compiled = keras.tree.flatten(model.loss) if getattr(model, "compiled", False) else []
     return [keras.losses.get(loss) for loss in compiled if loss is not None]

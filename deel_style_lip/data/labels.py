@@ -162,6 +162,22 @@ def flattened_maps(labels: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
     return ops.reshape(labels, (-1, width)), ops.reshape(logits, (-1, logits.shape[-1]))
 
 
+def by_pixel(weights: Tensor, logits: Tensor) -> Tensor:
+    """Sample weights with one for each pixel of a map, where they may have one for each map."""
+    if weights is None or len(logits.shape) <= 2:
+        return weights
+    weights = ops.convert_to_tensor(weights)
+    shape = (*ops.shape(weights), *[1] * (len(logits.shape) - len(weights.shape)))
+    return ops.broadcast_to(ops.reshape(weights, shape), (*ops.shape(logits)[:-1], 1))[..., 0]
+
+
+def without_ignored(labels: Tensor, ignored: int) -> tuple[Tensor, Tensor]:
+    """The labels with 1 in place of each that is ignored, and floats that are 1 for the others."""
+    values = ops.cast(labels, "float32")
+    counted = ops.not_equal(values, ignored)
+    return ops.where(counted, values, 1), ops.cast(counted, "float32")
+
+
 def as_logits(predictions: Tensor) -> Tensor:
     """A model's output as (batch, outputs)."""
     predictions = ops.convert_to_tensor(predictions)

@@ -71,7 +71,13 @@ class LipschitzLoss(keras.losses.Loss, abc.ABC):
         logits = backend.widened(labels.as_logits(logits))
         counted = None
         if self.ignore_class is not None:
-            y_true, counted = self._without_ignored(y_true, logits)
+            if tuple(y_true.shape[1:]) not in ((), (1,)):
+                raise ValueError(
+                    "`ignore_class` needs one class number for each sample or pixel, but the "
+                    f"labels have {y_true.shape[-1]} values for each."
+                )
+            y_true, marks = labels.without_ignored(y_true, self.ignore_class)
+            counted = ops.reshape(ops.cast(marks, logits.dtype), (-1, 1))
             logits = ops.where(counted > 0, logits, 0)
         truth, valid = self.decode(y_true, logits.shape[1])
         labels.check_count(truth, logits)
@@ -83,10 +89,8 @@ class LipschitzLoss(keras.losses.Loss, abc.ABC):
         return ops.reshape(losses, ops.shape(y_pred)[:-1]) if len(y_pred.shape) > 2 else losses
 
     def __call__(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> Tensor:
-        axes = len(getattr(y_pred, "shape", ())) - 1
-        if sample_weight is not None and axes > 1 and ops.ndim(sample_weight) == 1:
-            sample_weight = ops.reshape(sample_weight, (-1, *[1] * (axes - 1)))  # one for each map
-            sample_weight = ops.broadcast_to(sample_weight, ops.shape(y_pred)[:-1])
+        if sample_weight is not None:
+            sample_weight = labels.by_pixel(sample_weight, ops.convert_to_tensor(y_pred))
         loss = super().__call__(y_true, y_pred, sample_weight)
         if replicas.count() == 1 or self.reduction in ("sum", "none", None):
             return loss
@@ -122,17 +126,6 @@ class LipschitzLoss(keras.losses.Loss, abc.ABC):
     def _value(self, name: str) -> Tensor:
         dtype = backend.at_least_float32(self.dtype)
         return ops.convert_to_tensor(getattr(self, name), dtype)
-
-    def _without_ignored(self, y_true: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """The labels with 1 in place of each that is ignored, and a column that marks the rest."""
-        if tuple(y_true.shape[1:]) not in ((), (1,)):
-            raise ValueError(
-                "`ignore_class` needs one class number for each sample or pixel, but the labels "
-                f"have {y_true.shape[-1]} values for each."
-            )
-        values = ops.reshape(ops.cast(y_true, logits.dtype), (-1, 1))
-        counted = ops.not_equal(values, self.ignore_class)
-        return ops.where(counted, values, 1), ops.cast(counted, logits.dtype)
 
 
 def ours(compiled: Any) -> list[LipschitzLoss]:

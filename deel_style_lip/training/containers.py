@@ -15,7 +15,7 @@ from deel_style_lip.backend import internals, trainer_hooks
 from deel_style_lip.callbacks import CertificationCallback
 from deel_style_lip.core.holding import HoldsKernels
 from deel_style_lip.core.layer import ScaledContainer, condense, scaled, serializable
-from deel_style_lip.data import pipelines
+from deel_style_lip.data import labels, pipelines
 from deel_style_lip.data.schema import Schema
 from deel_style_lip.export import saved_model
 from deel_style_lip.losses import RadiusLoss
@@ -108,6 +108,16 @@ class _Container(ScaledContainer, trainer_hooks.AnyWorkers, HoldsKernels):
         if self.optimizer is not None and self.built:
             self.optimizer.build(self.trainable_variables)
 
+    def compute_metrics(self: Any, x: Any, y: Any, y_pred: Any, sample_weight: Any = None) -> Any:
+        """Keras's. What a loss of ours ignores gets a valid label here, and the weight 0."""
+        if (ignored := thresholds.ignored_label(self.loss)) is not None:
+            y, counted = labels.without_ignored(y, ignored)
+            counted = keras.ops.reshape(counted, keras.ops.shape(y_pred)[:-1])
+            if sample_weight is not None:
+                counted *= keras.ops.cast(labels.by_pixel(sample_weight, y_pred), counted.dtype)
+            sample_weight = counted
+        return super().compute_metrics(x, y, y_pred, sample_weight)
+
     def fit(self: Any, *args: Any, **kwargs: Any) -> keras.callbacks.History:
         """Keras's `fit`. Labels in an array are checked before the first step.
 
@@ -165,6 +175,12 @@ class _Container(ScaledContainer, trainer_hooks.AnyWorkers, HoldsKernels):
 
     def _compile(self: Any, given: dict[str, Any]) -> None:
         loss = given.get("loss")
+        if thresholds.ignored_label(loss) is not None and given.get("metrics"):
+            # Keras gives no weights to plain metrics, and ignored labels need the weight 0.
+            parts = (given.pop(key, None) or [] for key in _METRICS)
+            given["weighted_metrics"] = [
+                metric for part in parts for metric in keras.tree.flatten(part)
+            ]
         for key in given.keys() & _METRICS:
             given[key] = thresholds.adapted(self, loss, given[key])
         if any(isinstance(part, RadiusLoss) for part in ours(loss)):

@@ -44,6 +44,12 @@ def adapted(model: keras.Model, losses: Any, given: Any) -> Any:
     return tree.pack_sequence_as(given, list(map(_adapted, leaves, decisions)))
 
 
+def ignored_label(losses: Any) -> int | None:
+    """That of a model's one loss, if that is ours."""
+    loss, *others = tree.flatten(losses) or [None]
+    return loss.ignore_class if isinstance(loss, LipschitzLoss) and not others else None
+
+
 def output_widths(model: keras.Model) -> list[int | None]:
     """The number of logits of each output, where that is known yet."""
     if (graph := internals.functional_of(model)) is not None:

@@ -149,3 +149,18 @@ def test_the_probe_raises_no_false_alarm_on_single_numbers_or_flat_maps(kind, rn
     assert expected.min() > 0
     found = runtimes.served(kind, model, tmp_path / "file", task="classes")(samples)["radius"]
     np.testing.assert_allclose(found, expected, rtol=0.01)
+
+
+@pytest.mark.parametrize("kind", runtimes.FORMATS)
+def test_a_file_takes_several_inputs_by_name(kind, rng, tmp_path):
+    a, b = keras.Input((2,), name="sensors"), keras.Input((3, 2), name="history")
+    joined = keras.layers.Concatenate()([a, keras.layers.Flatten()(b)])
+    model, x = (
+        keras.Model([a, b], keras.layers.Dense(2)(joined)),
+        [normal(rng, 5, 2), normal(rng, 5, 3, 2)],
+    )
+    options = {"task": "labels", "threshold": 0.2, "tolerance": [0.5, 2], "norm": "linf"}
+    found = runtimes.served(kind, model, tmp_path / "served", **options)(
+        {"sensors": x[0], "history": x[1]}
+    )
+    np.testing.assert_allclose(found["radius"], lip.certify(model, x, **options).radii, atol=1e-5)
