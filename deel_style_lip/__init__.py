@@ -42,6 +42,7 @@ from deel_style_lip.data.schema import Schema
 from deel_style_lip.dro.verifiable import VerifiableModel
 from deel_style_lip.export.converters import export_litert, export_onnx
 from deel_style_lip.export.saved_model import export_saved_model
+from deel_style_lip.export.streaming import export_step
 from deel_style_lip.model import vanillaModel as vanillaModel
 from deel_style_lip.program.lowering import UnboundedError
 from deel_style_lip.program.rules import register_rule
@@ -91,6 +92,7 @@ __all__ = [
     "export_litert",
     "export_onnx",
     "export_saved_model",
+    "export_step",
     "initializers",
     "layers",
     "linalg",

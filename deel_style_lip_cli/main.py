@@ -214,6 +214,7 @@ def _parser() -> argparse.ArgumentParser:
         type=radius,
         help="for a regression, the radius of the intervals that it returns",
     )
+    add("--step", action="store_true", help="write one step of a recurrent model, with its state")
 
     add = command("info", "show the installation and, given a model, its Lipschitz bound")
     add("model", type=Path, nargs="?", help="a .keras file")

@@ -84,6 +84,13 @@ EXAMPLES = {
     "InvertibleUpSampling": [({"pool_size": 3, **FIRST}, (6, 2))],
     "BatchCentering": [({}, (5,)), ({"momentum": 0.5, "use_bias": False, **FIRST}, (2, 3, 3))],
     "LayerCentering": [({}, (2, 5)), ({"axis": (2, 3), "use_bias": False, **FIRST}, (2, 3, 3))],
+    "LipschitzRNN": [
+        ({"units": 4}, (5, 3)),
+        (
+            {"units": 3, "activation": "tanh", "return_sequences": True, "go_backwards": True},
+            (4, 2),
+        ),
+    ],
     "ResidualMerge": [({"alpha": 0.9}, [(2, 3), (2, 3)])],
 }
 CASES = [(name, index) for name in EXAMPLES for index in range(len(EXAMPLES[name]))]

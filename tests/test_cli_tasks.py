@@ -103,7 +103,8 @@ def test_arrays_of_each_task(task, command, rng):
 
 
 def test_a_model_of_ones_own_takes_the_columns_in_order(command):
-    keras.Sequential([keras.Input((2,)), keras.layers.Identity()]).save("model.keras")
+    dense = keras.layers.Dense(2, kernel_initializer="identity")
+    keras.Sequential([keras.Input((2,)), dense]).save("model.keras")
     Path("rows.csv").write_text("a,y,b\n3,0,1\n0,1,4\n")
     certify = ["certify", "model.keras", "--data", "rows.csv", "--out", "out.csv"]
     assert "must hold just those" in command(*certify, status=1)

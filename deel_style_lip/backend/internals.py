@@ -83,6 +83,13 @@ def is_called_by_keras() -> bool:
     return _is_keras(next(itertools.islice(_callers(), 2, None)))
 
 
+def is_in_xla() -> bool:
+    """Whether the function that is being traced will be compiled by XLA."""
+    import tensorflow as tf
+
+    return tf.__internal__.get_enclosing_xla_context() is not None
+
+
 def is_being_vectorized() -> bool:
     """Whether `tf.vectorized_map`, or a tape's `jacobian`, is tracing this code."""
     modules = (frame.f_globals.get("__name__") for frame in _callers())
@@ -131,7 +138,7 @@ def with_constants(concrete_function: Any) -> Any:
     """A TensorFlow graph whose variables and captured tensors have become constants."""
     from tensorflow.python.framework.convert_to_constants import convert_variables_to_constants_v2
 
-    return convert_variables_to_constants_v2(concrete_function)
+    return convert_variables_to_constants_v2(concrete_function, lower_control_flow=False)
 
 
 def with_litert_metadata(content: bytes, name: str, data: bytes) -> bytes:

@@ -59,7 +59,11 @@ def compare(
 ) -> None:
     """Raises `UnboundedError` if they differ by more than rounding, on or near the inputs."""
     count = min(max(_MOST_ENTRIES // sum(x[0].size for x in inputs), 1), _MOST_SAMPLES)
-    samples = [ops.convert_to_tensor(_with_neighbours(x[:count])) for x in inputs]
+    arrays = [_with_neighbours(x[:count]) for x in inputs]
+    for source, array in zip(program.inputs, arrays, strict=True):
+        for presence in program.masks.get(source, []):  # so that a mask shows, where one is lost
+            array[-1, ::2] = presence.value
+    samples = list(map(ops.convert_to_tensor, arrays))
     with backend.full_precision(), tracing.custom_ops(False):
         tensors = program.interpret(samples, _checking_shapes)
         live, logits = _as_predict_runs(model, program, samples)
@@ -142,10 +146,12 @@ def _differing_calls(
         first, last = steps[0], steps[-1]
         if [len(x.shape) for x in first.inputs] != [x.ndim for x in call.inputs]:
             continue  # it is inside a `TimeDistributed`
+        if call.kwargs.get("mask") is not None:
+            continue  # the program holds a mask as floats
         quiet = {"training": False} if isinstance(call.operation, keras.Layer) else {}
         given = call.with_inputs(tensors[x] for x in first.inputs)
         live = call.operation(*given.args, **{**given.kwargs, **quiet})
-        for value, found in zip(last.outputs, keras.tree.flatten(live), strict=True):
+        for value, found in zip(last.results, keras.tree.flatten(live), strict=True):
             activation = call.operation.activation if call.bare else None
             if not _agree(
                 allowance, tensors, value, found, activation and activation(tensors[value])

@@ -42,6 +42,8 @@ class Proof:
                 f"the float32 export of {self.subject}",
                 vanilla_export(model),
             )
+        if self.program.masks:
+            self.subject += ", while its padding stays as it is"
         if backend.tf32_possible():
             self.subject += " with TF32 off"
         # Keras keeps the compiled step when a setting changes, as after `Normalization.adapt`.

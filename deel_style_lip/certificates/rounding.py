@@ -100,7 +100,7 @@ class Allowance:
         )
         # Any sum may be flushed to 0, and the next step may flush its input.
         absolute = rounding.absolute + 4 * float(np.finfo(dtype).tiny) / u
-        for y in step.outputs:
+        for y in step.outputs[len(step.results) :] or step.outputs:
             measured += rounding.of_output * self._norm(y, counted)
             measured += absolute * self._root_of_entries(y, counted)
         # Elsewhere in the ball, or in another runtime, a norm may be larger by twice the error.
@@ -291,7 +291,7 @@ def _count(rounding: Rounding, shapes: list[Any]) -> Any:
     )
     if any(size is None for part in parts for size in part):
         return None
-    return rounding.count + sum(map(math.prod, parts))
+    return rounding.count + rounding.per_entry * sum(map(math.prod, parts))
 
 
 def _squares(x: Tensor, scale: float, dtype: str) -> Tensor:

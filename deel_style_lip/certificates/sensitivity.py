@@ -25,7 +25,8 @@ class Rates(NamedTuple):
     Attributes:
         error, growth: at a distance r, rounding moves a lead by error + r·growth at most.
         whole: the exact lead and its rounding together change by r times this at most.
-        limit: the distance within which all that holds, since nothing can overflow there.
+        limit: the distance within which all that holds, since nothing can overflow there, and no
+            step can be taken for padding.
     """
 
     error: Tensor
@@ -100,7 +101,15 @@ class Sensitivity:
             growth = (slopes[0] + slopes[1] / self._least_distance) * distances
         exact = self._speed * moved if self._is_exact else self._speed * moved * stretch
         growth *= stretch
-        return Rates(error, growth, exact + growth, (1 - overflow) / (slopes[2] * stretch))
+        limit = (1 - overflow) / slopes[2]
+        for source, tests in self._decision.program.masks.items():
+            for presence in tests:  # no step may come to look like padding
+                room = ops.cast(presence.distance(tensors[source]), self.dtype)
+                room = ops.reshape(room, ops.shape(limit)) / max(
+                    self._movement.speeds[source], 1e-30
+                )
+                limit = ops.where(ops.isnan(limit), limit, ops.minimum(limit, room))
+        return Rates(error, growth, exact + growth, limit / stretch)
 
     def _head_after_scaled_inputs(self, proof: Proof) -> Head:
         """A scaled input's error is known best after its scalings, so the head starts there."""

@@ -11,8 +11,9 @@ import numpy as np
 import pandas as pd
 
 from deel_style_lip.backend import Shape, Tensor
-from deel_style_lip.data import batches, rows, schema
+from deel_style_lip.data import batches, rows, schema, sequences
 from deel_style_lip.data.schema import Schema
+from deel_style_lip.data.sequences import Padding
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,11 +24,13 @@ class Inputs:
         structure: the model's symbolic inputs, in its own list or dictionary.
         dtype: that in which they are held.
         table: the schema, if the model records one.
+        padding: what goes before a short sequence, if the model records that.
     """
 
     structure: Any
     dtype: str
     table: Schema | None = None
+    padding: Padding | None = None
 
     def __post_init__(self) -> None:
         if self.are_several and any(None in shape for shape in self.shapes):
@@ -85,9 +88,18 @@ class Inputs:
             return self._in_parts(*self._with_targets(x, y)), None
         if self._is_structure(x):
             return self._in_parts(self._ordered(x), y), None
+        if self.padding and self.padding.is_needed(x):
+            return self.padding.padded(x), y
+        if sequences.are_unequal(x):  # each is a batch of its own
+            labels = [None] * len(x) if y is None else np.asarray(y)[:, None]
+            if len(labels) != len(x):
+                raise ValueError(f"Received {len(labels)} labels for {len(x)} sequences.")
+            return zip((np.asarray(sequence)[None] for sequence in x), labels, strict=True), None
         if hasattr(x, "__array__") or isinstance(x, list | tuple | rows.Rows):
             return x, y
-        if not (self.table or self.are_several or isinstance(self.structure, Mapping)):
+        if not (
+            self.table or self.padding or self.are_several or isinstance(self.structure, Mapping)
+        ):
             return x, y
         return self._each_batch(batches.of_dataset(x, y)), None
 

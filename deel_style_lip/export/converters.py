@@ -23,16 +23,18 @@ from deel_style_lip.data.task import Settings
 from deel_style_lip.export import saved_model
 from deel_style_lip.export.served import METADATA_KEY, ServedFunction
 from deel_style_lip.linalg import scores
+from deel_style_lip.program.steps import Program
 from deel_style_lip.user_io import files
 
 if backend.TENSORFLOW:
     import tensorflow as tf
 
+BY_SUFFIX = {".tflite": "LiteRT", ".onnx": "ONNX"}
 _OPSET = 18
 _ENDS = ("lower", "upper")
 _TOLERANCE = 1e-4  # of the largest value: far above rounding, and below 16-bit arithmetic
 
-_Runner = Callable[[list[np.ndarray]], dict[str, np.ndarray]]
+Runner = Callable[[list[np.ndarray]], dict[str, np.ndarray]]
 
 
 def export_litert(
@@ -52,9 +54,7 @@ def export_litert(
     Raises:
         ValueError: if the model needs an op that LiteRT lacks, or the file does not agree.
     """
-    return _export(
-        "LiteRT", _to_litert, model, path, overwrite, samples, Settings(names=classes, **options)
-    )
+    return _export("LiteRT", model, path, overwrite, samples, Settings(names=classes, **options))
 
 
 def export_onnx(
@@ -70,14 +70,11 @@ def export_onnx(
 
     The signature, arguments, errors and limits are those of `export_litert`.
     """
-    return _export(
-        "ONNX", _to_onnx, model, path, overwrite, samples, Settings(names=classes, **options)
-    )
+    return _export("ONNX", model, path, overwrite, samples, Settings(names=classes, **options))
 
 
 def _export(
     name: str,
-    convert: Callable[[ServedFunction], tuple[bytes, _Runner]],
     model: keras.Layer,
     path: str | os.PathLike[str],
     overwrite: bool,
@@ -85,27 +82,14 @@ def _export(
     settings: Settings,
 ) -> dict[str, Any]:
     files.check_free(path, overwrite)
-    if not backend.TENSORFLOW:
-        raise ValueError(
-            f"An export to {name} needs the TensorFlow backend. Save the model as a .keras file, "
-            "and export that with KERAS_BACKEND=tensorflow."
-        )
     function = ServedFunction(model, samples, settings)
     inputs = [np.concatenate([part, part[:1]]) for part in function.samples]
     # This input must get no radius. In a table, NaN is only a missing value.
     inputs[0][-1].flat[0] = np.inf if function.radii.inputs.table else np.nan
     with backend.full_precision():
-        results = function.unguarded(*map(tf.constant, inputs))
-        expected = {key: value.numpy() for key, value in results.items()}
-    program = function.radii.program
-    wide = any(value.dtype == "float64" for value in (*program.inputs, *program.producers))
-    if wide and name == "LiteRT":
-        raise ValueError(
-            f"Model {model.name!r} cannot be converted to LiteRT, which has no float64."
-        )
-    subject = f"Model {model.name!r}{', which computes in float64,' * wide}"
-    with _explained(f"{subject} cannot be converted to {name}"):
-        content, run = convert(function)
+        results = function.unguarded(*map(keras.ops.convert_to_tensor, inputs))
+        expected = {key: np.asarray(value) for key, value in results.items()}
+    with converted(name, function, model.name, function.radii.program) as (content, run):
         found = run(inputs)
     if fault := _disagreement(found, expected, function):
         raise ValueError(f"The {name} file of {model.name!r} was not kept, since {fault}.")
@@ -114,7 +98,31 @@ def _export(
     return json.loads(function.metadata)
 
 
-def _to_litert(function: ServedFunction) -> tuple[bytes, _Runner]:
+@contextlib.contextmanager
+def converted(
+    name: str, function: saved_model.Exportable, model_name: str, program: Program
+) -> Iterator[tuple[bytes, Runner]]:
+    """Yields the file in this format, and a way to run it. A failure of either is explained."""
+    if not backend.TENSORFLOW:
+        raise ValueError(
+            f"An export to {name} needs the TensorFlow backend. Save the model as a .keras file, "
+            "and export that with KERAS_BACKEND=tensorflow."
+        )
+    wide = any(value.dtype == "float64" for value in (*program.inputs, *program.producers))
+    if wide and name == "LiteRT":
+        raise ValueError(
+            f"Model {model_name!r} cannot be converted to LiteRT, which has no float64."
+        )
+    subject = f"Model {model_name!r}{', which computes in float64,' * wide}"
+    with _explained(f"{subject} cannot be converted to {name}"):
+        yield (_to_litert if name == "LiteRT" else _to_onnx)(function)
+
+
+def _named(function: saved_model.Exportable, inputs: list[np.ndarray]) -> dict[str, np.ndarray]:
+    return {name: x for (name, _), x in zip(function.inputs, inputs, strict=True)}
+
+
+def _to_litert(function: saved_model.Exportable) -> tuple[bytes, Runner]:
     runtime = _from_extra("litert", "ai_edge_litert.interpreter")
     with tempfile.TemporaryDirectory() as folder:
         saved_model.write(function, folder)
@@ -123,13 +131,13 @@ def _to_litert(function: ServedFunction) -> tuple[bytes, _Runner]:
         content = converter.convert()
     content = internals.with_litert_metadata(content, METADATA_KEY, function.metadata.encode())
     signature = runtime.Interpreter(model_content=content).get_signature_runner()
-    return content, lambda inputs: signature(**function.signature.named(inputs))
+    return content, lambda inputs: signature(**_named(function, inputs))
 
 
-def _to_onnx(function: ServedFunction) -> tuple[bytes, _Runner]:
+def _to_onnx(function: saved_model.Exportable) -> tuple[bytes, Runner]:
     tf2onnx, runtime = (_from_extra("onnx", module) for module in ("tf2onnx", "onnxruntime"))
-    dtype = function.radii.dtype
-    signature = [tf.TensorSpec(shape, dtype, name) for name, shape in function.signature.inputs]
+    dtype = function.dtype
+    signature = [tf.TensorSpec(shape, dtype, name) for name, shape in function.inputs]
     # tf2onnx would take a constant tensor that the model holds for a further input.
     graph: Any = backend.graph_function(lambda *inputs: function(*inputs))
     concrete = graph.get_concrete_function(*signature)
@@ -142,8 +150,7 @@ def _to_onnx(function: ServedFunction) -> tuple[bytes, _Runner]:
     content = converted.SerializeToString()
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
-    named = function.signature.named
-    return content, lambda x: dict(zip(names, session.run(names, named(x)), strict=True))
+    return content, lambda x: dict(zip(names, session.run(names, _named(function, x)), strict=True))
 
 
 def _from_extra(extra: str, module: str) -> ModuleType:

@@ -6,11 +6,12 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import keras
 
 from deel_style_lip import backend
+from deel_style_lip.backend import Shape, Tensor
 from deel_style_lip.data.task import Settings
 from deel_style_lip.export.served import METADATA_KEY, ServedFunction
 from deel_style_lip.user_io import files
@@ -61,17 +62,32 @@ def export_saved_model(
         samples,
         Settings(task, threshold, tolerance, norm, None, classes, epsilon, temperature),
     )
+    write_whole(function, path, overwrite)
+    return json.loads(function.metadata)
+
+
+class Exportable(Protocol):
+    """A function to write, of tensors with these names, shapes and type, and its description."""
+
+    inputs: list[tuple[str, Shape]]
+    dtype: str
+    metadata: str
+
+    def __call__(self, *inputs: Tensor) -> dict[str, Tensor]: ...
+
+
+def write_whole(function: Exportable, path: str | os.PathLike[str], overwrite: bool) -> None:
+    """Writes the SavedModel and its description, so that they appear together or not at all."""
     with files.staged(path) as draft:
         write(function, str(draft))
         (draft / "assets.extra").mkdir()
         (draft / "assets.extra" / f"{METADATA_KEY}.json").write_text(function.metadata)
         check_destination(path, overwrite=overwrite)  # another export may have come first
-    return json.loads(function.metadata)
 
 
-def write(function: ServedFunction, folder: str) -> None:
-    archive, dtype = keras.export.ExportArchive(), function.radii.dtype
-    specs = [keras.InputSpec(dtype, shape, name=name) for name, shape in function.signature.inputs]
+def write(function: Exportable, folder: str) -> None:
+    archive, dtype = keras.export.ExportArchive(), function.dtype
+    specs = [keras.InputSpec(dtype, shape, name=name) for name, shape in function.inputs]
     # The name of a single argument is that of its keyword in the loaded function.
     serve = (
         (lambda inputs: function(inputs)) if len(specs) == 1 else lambda *inputs: function(*inputs)

@@ -37,7 +37,8 @@ class ServedFunction:
         settings: its other keywords.
 
     Attributes:
-        signature: what the file takes.
+        signature: what the file takes and returns.
+        inputs, dtype: the name and the shape of each input, and the type of them all.
         samples: the inputs on which the program was compared with the model, as the file takes
             them.
         metadata: JSON text that says what the file takes, and what its classes are.
@@ -46,6 +47,7 @@ class ServedFunction:
     def __init__(self, model: keras.Layer, samples: Any, settings: Settings) -> None:
         self.radii = radii = RadiusFunction(model, settings, float32=True)
         self.signature = Signature(radii)
+        self.inputs, self.dtype = self.signature.inputs, radii.dtype
         self.metadata = self.signature.metadata(Encoding.from_metadata(record.metadata_of(model)))
         self.samples = self.signature.samples(samples)
         self._samples = np.asarray(self.signature.joined(self.samples)[0])
@@ -134,6 +136,8 @@ class ServedFunction:
                 return results
             y, output = np.asarray(results[0]), step.outputs[0]
             terms = error.count + (np.size(values[0]) / y.size if error.axes else 0)
+            if step.primitive.hidden_outputs:  # each step of a sequence rounds
+                terms = error.per_entry * np.shape(values[0])[1]
             noise = (
                 error.of_input * sum(map(size, values)) + error.of_output * size(y) + error.absolute
             )

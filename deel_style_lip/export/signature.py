@@ -1,5 +1,6 @@
 """What a served file takes and returns for each task, and the JSON that says so."""
 
+import dataclasses
 import json
 import re
 from collections.abc import Sequence
@@ -56,9 +57,6 @@ class Signature:
             )
         else:
             self._epsilon = arguments.positive_number("epsilon", settings.epsilon, zero=True)
-
-    def named(self, inputs: Sequence[Any]) -> dict[str, Any]:
-        return {name: x for (name, _), x in zip(self.inputs, inputs, strict=True)}
 
     def samples(self, given: Any) -> list[np.ndarray]:
         """A few inputs as the file takes them: the user's, or random ones."""
@@ -123,6 +121,7 @@ class Signature:
                 "outputs": self._output_names,
                 "classes": function.decision.names,
                 "columns": columns,
+                "padding": function.inputs.padding and dataclasses.asdict(function.inputs.padding),
                 "divide_by": encoding and encoding.divisor,
                 "units": units.described(encoding, table, function.tolerance, function.norm),
                 "norm": function.norm,

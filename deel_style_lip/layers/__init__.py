@@ -42,6 +42,7 @@ from deel_style_lip.layers.pooling import (
     ScaledPNormPooling2D,
     ScaledPNormPooling3D,
 )
+from deel_style_lip.layers.recurrent import LipschitzRNN, LipschitzRNNCell
 from deel_style_lip.layers.sampling import InvertibleDownSampling, InvertibleUpSampling
 from deel_style_lip.layers.sll import SLLConv1D, SLLConv2D, SLLDense
 from deel_style_lip.layers.sorting import FullSort, GroupSort, GroupSort2, MaxMin
@@ -60,6 +61,8 @@ __all__ = [
     "InvertibleDownSampling",
     "InvertibleUpSampling",
     "LayerCentering",
+    "LipschitzRNN",
+    "LipschitzRNNCell",
     "MaxMin",
     "OrthoConv1D",
     "OrthoConv2D",

@@ -13,7 +13,7 @@ from keras import ops
 from deel_style_lip.backend import Shape, Tensor
 from deel_style_lip.core import holding, parametrizations
 from deel_style_lip.core.layer import scaled
-from deel_style_lip.core.operators import Operator, in_layout
+from deel_style_lip.core.operators import Dense, Operator, in_layout
 from deel_style_lip.linalg import power_iteration
 from deel_style_lip.program.primitive_layer import PrimitiveLayer
 from deel_style_lip.program.primitives import piecewise
@@ -72,6 +72,7 @@ class KernelLayer(PrimitiveLayer):
         self.kernel_constraint = keras.constraints.get(kernel_constraint)
         self.bias_constraint = keras.constraints.get(bias_constraint)
         self.input_spec = operator.input_spec()
+        self.supports_masking = isinstance(operator, Dense)
         for name, value in operator.config().items():  # the attributes of the stock layer
             setattr(self, name, value)
 

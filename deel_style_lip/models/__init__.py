@@ -1,7 +1,7 @@
 """Ready networks: the families that we recommend, and those of the hKR paper."""
 
 from deel_style_lip.models.adversarial import AdversarialSequential
-from deel_style_lip.models.families import convnet, mlp, relu_network
+from deel_style_lip.models.families import convnet, mlp, relu_network, rnn
 from deel_style_lip.models.paper import ARCHITECTURES, METHODS, Architecture, from_paper
 from deel_style_lip.models.segmentation import unet
 
@@ -14,5 +14,6 @@ __all__ = [
     "from_paper",
     "mlp",
     "relu_network",
+    "rnn",
     "unet",
 ]

@@ -152,6 +152,40 @@ def relu_network(
     return model
 
 
+def rnn(
+    input_shape: Sequence[int],
+    classes: int,
+    *,
+    units: int = 128,
+    width: int = 128,
+    depth: int = 1,
+    data: np.ndarray | Rows | None = None,
+    tolerance: Any = None,
+    metadata: dict[str, Any] | None = None,
+) -> Sequential:
+    """A `LipschitzRNN`, and then the layers of `mlp` on its last state.
+
+    Args:
+        input_shape: (steps, channels), or as a signal is for `convnet`. An image is read row by
+            row.
+        units: the even size of the state.
+        data, tolerance: as for `mlp`, but every step is scaled alike, so that `export_step` works.
+        classes, width, depth, metadata: as for `mlp`.
+
+    >>> rnn((50, 3), 2, units=8, width=8).output_shape
+    (None, 2)
+    """
+    shape = tuple(input_shape)
+    first = len(shape) == 2 and layouts.has_channels_first(shape)
+    model = scaling.started(
+        shape, data, tolerance, metadata, "lipschitz_rnn", alike_along=int(first)
+    )
+    if len(shape) != 2 or first:
+        _add(model, keras.layers.Permute((2, 1)) if first else keras.layers.Reshape((shape[0], -1)))
+    model.add(layers.LipschitzRNN(units))
+    return _finished(model, classes, width, depth)
+
+
 def halvings(sizes: Sequence[int]) -> int:
     """How many convolutions at stride 2 bring every size down to 8 or less."""
     return max(1, math.ceil(math.log2(max(sizes) / 8)))

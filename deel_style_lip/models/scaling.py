@@ -24,10 +24,12 @@ def started(
     tolerance: Any,
     metadata: dict[str, Any] | None,
     name: str,
+    alike_along: int | None = None,
 ) -> Sequential:
     """A model that centres and scales its input. Its `k_coef_lip` makes its constant 1 again.
 
-    With a tolerance, that constant is for changes that count in tolerances.
+    With a tolerance, that constant is for changes that count in tolerances. Along the axis
+    `alike_along` of a sample, all entries get the same mean and scale.
     """
     shape = arguments.per_axis("input_shape", shape, np.size(shape))
     if data is None:
@@ -40,7 +42,10 @@ def started(
     tolerance = None if tolerance is None else tolerances.checked(tolerance, shape)
     units, spread = units_and_spread(data, tolerance)
     scale, mean = spread / SPREAD, statistics.mean(data)
-    stack = [keras.Input(shape), *normalising(mean, scale * units)]
+    if alike_along is not None:
+        units = np.broadcast_to(units, shape).max(alike_along, keepdims=True)
+        mean = mean.mean(alike_along, keepdims=True)
+    stack = [keras.Input(shape), *normalising(mean, scale * units, skipped=alike_along)]
     return Sequential(stack, name, scale, metadata=metadata)
 
 
@@ -62,8 +67,10 @@ def units_and_spread(data: np.ndarray | Rows, tolerance: np.ndarray | None) -> t
     return units, float(np.linalg.norm(deviations / units))
 
 
-def normalising(mean: np.ndarray, scale: Any, invert: bool = False) -> list[keras.Layer]:
-    """Layers for (x − mean)/scale, or for its inverse."""
+def normalising(
+    mean: np.ndarray, scale: Any, invert: bool = False, skipped: int | None = None
+) -> list[keras.Layer]:
+    """Layers for (x − mean)/scale, or for its inverse. Along a `skipped` axis both have size 1."""
     # `Normalization` holds the square of its scale in float32, and takes no scale below 1e-7.
     least, most = np.min(scale), np.max(scale)
     unit = 1.0 if least > 1e-6 and most < 1e12 else nearest_power_of_two(least)
@@ -72,8 +79,10 @@ def normalising(mean: np.ndarray, scale: Any, invert: bool = False) -> list[kera
             f"The columns vary by {least:.0e} to {most:.0e}. Save them in nearer units."
         )
     variance = np.full_like(mean, (scale / unit) ** 2)
-    axes = tuple(range(1, mean.ndim + 1))
-    centring = keras.layers.Normalization(axes, mean / unit, variance, invert)
+    axes = tuple(axis + 1 for axis in range(mean.ndim) if axis != skipped)
+    if skipped is not None:
+        mean, variance = mean.squeeze(skipped), variance.squeeze(skipped)
+    centring = keras.layers.Normalization(axes or None, mean / unit, variance, invert)
     rescaling = [keras.layers.Rescaling(unit if invert else 1 / unit)] * (unit != 1)
     return [centring, *rescaling] if invert else [*rescaling, centring]
 

@@ -36,8 +36,10 @@ _WRITTEN, _READ = str.maketrans("(),'", "LR_Q", " +"), str.maketrans("LR_Q", "()
 class Block(keras.Layer):
     """Stands in a graph for the calls that are one primitive, and holds their weights."""
 
-    def __init__(self, primitive: Primitive, calls: list[Call], name: str) -> None:
-        super().__init__(name=name, dtype=calls[-1].outputs[0].dtype)
+    def __init__(
+        self, primitive: Primitive, calls: list[Call], name: str, dtype: str | None = None
+    ) -> None:
+        super().__init__(name=name, dtype=dtype or calls[-1].outputs[0].dtype)
         self.primitive = primitive
         self.held = [weight for call in calls for weight in getattr(call.operation, "weights", [])]
 

@@ -15,6 +15,7 @@ from deel_style_lip.data import batches
 from deel_style_lip.data.inputs import Inputs
 from deel_style_lip.data.rows import Rows
 from deel_style_lip.data.schema import Schema
+from deel_style_lip.data.sequences import Padding
 from deel_style_lip.program import walk
 from deel_style_lip.program.steps import Program
 from deel_style_lip.user_io import arguments
@@ -38,7 +39,9 @@ def inputs_of(model: keras.Layer, program: Program) -> Inputs:
         raise ValueError(
             f"The inputs of {program.name!r} need one dtype, but have {sorted(dtypes)}."
         )
-    return Inputs(walk.declared_inputs(model), dtypes.pop(), Schema.of_model(model))
+    return Inputs(
+        walk.declared_inputs(model), dtypes.pop(), Schema.of_model(model), Padding.of_model(model)
+    )
 
 
 class Runner:

@@ -10,7 +10,7 @@ import numpy as np
 from keras import tree
 
 from deel_style_lip import backend
-from deel_style_lip.program import blocks, classes, copies, free_sizes, rules, walk
+from deel_style_lip.program import blocks, classes, copies, free_sizes, masks, rules, walk
 from deel_style_lip.program.primitive_layer import PrimitiveLayer
 from deel_style_lip.program.primitives import affine, groups, piecewise
 from deel_style_lip.program.primitives.base import NoBound, Primitive
@@ -37,7 +37,7 @@ def lower(model: keras.Layer) -> Program:
                 f"Input {x.name!r} must be a batch of floats with at least one feature axis, "
                 f"but has dtype {x.dtype} and shape {x.shape}."
             )
-    program = translated(graph, understood)
+    program = translated(with_masks(graph), understood)
     for step in free_sizes.unproven(program):
         raise refusal(
             step.call,
@@ -52,6 +52,21 @@ def lower(model: keras.Layer) -> Program:
                 "another function if a is above 1. Write a·leaky_relu(x, 1/a)",
             )
     return program
+
+
+def with_masks(graph: walk.Graph) -> walk.Graph:
+    """See `masks.resolved`."""
+    try:
+        return masks.resolved(graph)
+    except masks.MaskError as reason:
+        raise refusal(reason.call, reason) from None
+
+
+def with_masks_if_read(graph: walk.Graph) -> walk.Graph:
+    """For a program that only has to run. Stock layers find their masks for themselves."""
+    ours = any(masks.is_recurrent(call) and not call.stock_name for call in graph.calls)
+    masked = any(call.stock_name == "layers.Masking" for call in graph.calls)
+    return with_masks(graph) if ours and masked else graph
 
 
 def _is_steep_leaky_relu(program: Program, maximum: Step) -> bool:
@@ -78,7 +93,7 @@ def lower_to_run(model: keras.Layer) -> Program:
         except NoBound:
             return [groups.Declared(copies.copied(call))]
 
-    return translated(trace(model), anything)
+    return translated(with_masks_if_read(trace(model)), anything)
 
 
 def trace(model: keras.Layer, inputs: Any = None, training: bool = False) -> walk.Graph:
@@ -101,6 +116,8 @@ def own_primitives(call: Call) -> list[Primitive] | None:
     layer = call.operation
     if call.kind is walk.Autocast:
         return affine.cast(call.inputs[0], layer.compute_dtype)
+    if call.kind is walk.KeepsMask:
+        return [piecewise.IDENTITY]
     if call.kind is walk.ContainerScale:
         return affine.scaling(layer.scale)
     if call.kind is blocks.Block:
@@ -113,7 +130,7 @@ def own_primitives(call: Call) -> list[Primitive] | None:
     shapes = [x.shape for x in call.inputs]
     shape = shapes if len(shapes) > 1 else shapes[0]
     if isinstance(layer, PrimitiveLayer) and not {"gain", "frozen"} & classes.overridden(layer):
-        return layer.primitives(shape) or [piecewise.IDENTITY]
+        return layer.primitives_of(call) or [piecewise.IDENTITY]
     rules.check_makes_no_mask(layer)
     frozen, gain = layer.frozen(), layer.gain(shape)
     function = call.bound_to(lambda inputs, training=None: frozen(inputs))
@@ -164,8 +181,12 @@ class _Builder:
             rules.check(seen, rules.RULES["layers.TimeDistributed"])
             source = groups.one_slice(call.inputs[0])
             inner = trace(call.operation.layer, source, bool(call.kwargs.get("training")))
+            if any(part.stock_name == "layers.Masking" for part in inner.calls):
+                raise NoBound("it holds a `Masking` layer")
             return self.add_graph(inner, values, depth + 1, f"{call.name}/")
         for primitive in self._primitives(seen):
+            if depth and primitive.hidden_outputs:
+                raise NoBound("it is recurrent, and inside a `TimeDistributed`")
             for _ in range(depth):
                 primitive = groups.Distributed(primitive, primitive.broadcasts)
             results = primitive.outputs([value.symbolic() for value in values])
@@ -174,14 +195,15 @@ class _Builder:
                 raise NoBound("its output is empty")
             spread = _copies(values, outputs[0]) if primitive.broadcasts else 1
             self.steps.append(Step(primitive, tuple(values), tuple(outputs), call, spread))
-            values = outputs
+            values = list(self.steps[-1].results)
         return values
 
     def _primitives(self, call: Call) -> list[Primitive]:
         """The calls of a shared layer of ours share its primitives, and so the work on them."""
         if not isinstance(call.operation, PrimitiveLayer):
             return self._translate(call)
-        key = (call.operation, call.kwargs.get("training"), *(x.shape for x in call.inputs))
+        given = tuple(name for name, value in call.kwargs.items() if value is not None)
+        key = (call.operation, call.kwargs.get("training"), given, *(x.shape for x in call.inputs))
         if key not in self._shared:
             self._shared[key] = self._translate(call)
         return self._shared[key]

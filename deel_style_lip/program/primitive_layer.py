@@ -11,6 +11,7 @@ from deel_style_lip import backend
 from deel_style_lip.backend import Tensor
 from deel_style_lip.core.layer import Gain, LipschitzLayer
 from deel_style_lip.program.primitives.base import Primitive, chained
+from deel_style_lip.program.walk import Call
 
 
 class PrimitiveLayer(LipschitzLayer):
@@ -19,6 +20,11 @@ class PrimitiveLayer(LipschitzLayer):
     @abc.abstractmethod
     def primitives(self, input_shape: Any) -> list[Primitive]:
         """What `forward` applies in turn, on copies of the present weights."""
+
+    def primitives_of(self, call: Call) -> list[Primitive]:
+        """Those of one call. A layer that takes further arguments overrides this."""
+        shapes = [x.shape for x in call.inputs]
+        return self.primitives(shapes if len(shapes) > 1 else shapes[0])
 
     def gain(self, input_shape: Any) -> Gain:
         shape: Any = input_shape[0] if isinstance(input_shape[0], tuple | list) else input_shape
@@ -34,6 +40,7 @@ class PrimitiveLayer(LipschitzLayer):
             with backend.eagerly():
                 primitives = held or self.primitives(tuple(x.shape))
             symbolic = keras.backend.is_keras_tensor(keras.tree.flatten(x)[0])
-            return chained([p.stock(self.name) if symbolic else p.apply for p in primitives], x)
+            y = chained([p.stock(self.name) if symbolic else p.apply for p in primitives], x)
+            return y[0] if isinstance(y, list) else y
 
         return function

@@ -11,6 +11,7 @@ import keras
 
 from deel_style_lip.backend import Shape, Tensor
 from deel_style_lip.program.primitives.base import Primitive
+from deel_style_lip.program.primitives.recurrent import Presence
 from deel_style_lip.program.walk import Call
 
 
@@ -39,6 +40,11 @@ class Step:
     outputs: tuple[Value, ...]
     call: Call
     copies: int = 1
+
+    @property
+    def results(self) -> tuple[Value, ...]:
+        """The outputs that later steps can read."""
+        return self.outputs[: len(self.outputs) - self.primitive.hidden_outputs]
 
     def apply(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         return keras.tree.flatten(self.primitive.apply(*inputs))
@@ -93,6 +99,17 @@ class Program:
             for value in step.inputs:
                 found[value].append(step)
         return found
+
+    @functools.cached_property
+    def masks(self) -> dict[Value, list[Presence]]:
+        """For each input that may be padded, the tests that tell its padding."""
+        found = collections.defaultdict(list)
+        for step in self.steps:
+            if isinstance(
+                presence := getattr(step.primitive, "presence", step.primitive), Presence
+            ):
+                found[step.inputs[0]].append(presence)
+        return dict(found)
 
     def by_call(self) -> list[tuple[Call, list[Step]]]:
         """The steps of each layer or op. They form a chain."""

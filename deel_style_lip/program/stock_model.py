@@ -30,7 +30,7 @@ def vanilla_export(model: keras.Layer) -> keras.Model:
     >>> type(plain.layers[-1]).__name__
     'Dense'
     """
-    return _exported(lowering.trace(model))
+    return _exported(lowering.with_masks_if_read(lowering.trace(model)))
 
 
 def _exported(graph: walk.Graph) -> keras.Model:
@@ -51,7 +51,8 @@ def _exported(graph: walk.Graph) -> keras.Model:
         function = primitive.stock(name)
         if isinstance(primitive, Linear | Reflection):
             function = shared.setdefault((id(step.call.operation), type(primitive)), function)
-        return tree.flatten(blocks.marked(primitive, function, name)(*inputs))
+        results = tree.flatten(blocks.marked(primitive, function, name)(*inputs))
+        return results + [None] * primitive.hidden_outputs
 
     program = lowering.translated(graph, translate, into_wrappers=False)
     pairs = zip(program.inputs, tree.flatten(graph.inputs), strict=True)

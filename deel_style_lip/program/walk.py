@@ -94,6 +94,12 @@ class Autocast(keras.layers.Identity):
     """Stands in a graph for the cast with which Keras brings an input to a layer's dtype."""
 
 
+class KeepsMask(keras.layers.Identity):
+    """Stands in a graph where a `Bidirectional` gives its output the mask of its input, `like`."""
+
+    like: Any = None
+
+
 def trace(model: keras.Layer, inputs: Any = None, training: bool = False) -> Graph:
     """Lists the calls of a built model or layer, for any batch size. It changes nothing.
 
@@ -162,6 +168,8 @@ class _Walk:
             )
             return functools.reduce(lambda x, visit: visit(x), visits, args[0])
         call = self._autocast(call)
+        if call.stock_name == "layers.Bidirectional" and _has_two_directions(call):
+            return self._both_ways(call)
         # A wrapper of integers casts its input to them, so it stays whole and is refused.
         plain = plain and is_float_dtype(getattr(operation, "compute_dtype", "float32"))
         if (
@@ -195,6 +203,44 @@ class _Walk:
             return outputs
         scale = functools.partial(ContainerScale, model.k_coef_lip, name="k_coef_lip")
         return tree.map_structure(lambda y: self.visit(prefix, scale(dtype=y.dtype), y), outputs)
+
+    def _both_ways(self, call: Call) -> Any:
+        """Visits the two layers of a `Bidirectional`, and the ops that join their outputs."""
+        wrapper, (x,), prefix = call.operation, call.args, f"{call.name}."
+        states = call.kwargs.get("initial_state")
+        halves = (
+            [None] * 2
+            if states is None
+            else [states[: len(states) // 2], states[len(states) // 2 :]]
+        )
+        (y, *first), (back, *second) = (
+            tree.flatten(self.visit(prefix, layer, x, **{**call.kwargs, "initial_state": state}))
+            for layer, state in zip(
+                (wrapper.forward_layer, wrapper.backward_layer), halves, strict=True
+            )
+        )
+
+        def op(function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+            return self.visit(prefix, internals.producer(function(*args, **options)), *args)
+
+        y, back = (self._cast(call.name, part, wrapper.compute_dtype) for part in (y, back))
+        back = op(keras.ops.flip, back, axis=1) if wrapper.return_sequences else back
+        merged = [y, back]
+        if wrapper.merge_mode == "concat":
+            merged = [op(keras.ops.concatenate, merged, axis=-1)]
+        elif wrapper.merge_mode is not None:
+            merged = [op(keras.ops.add, y, back)]
+            merged = (
+                [op(keras.ops.multiply, *merged, 0.5)] if wrapper.merge_mode == "ave" else merged
+            )
+        if wrapper.supports_masking and wrapper.return_sequences:
+            carrier = KeepsMask(name="mask", dtype=wrapper.compute_dtype)
+            carrier.like = x
+            merged = [
+                self._record(prefix, Call(f"{prefix}mask", carrier, (y,), {}, None)) for y in merged
+            ]
+        outputs = (*merged, *first, *second)
+        return outputs if len(outputs) > 1 else outputs[0]
 
     def _with_training(self, call: Call) -> Call:
         parameter = inspect.signature(call.operation.call).parameters.get("training")
@@ -268,6 +314,19 @@ class _Walk:
             change = keras.ops.squeeze if x.ndim > declared.ndim else keras.ops.expand_dims
             x = self.visit(prefix, internals.producer(change(x, -1)), x)
         return x
+
+
+def _has_two_directions(call: Call) -> bool:
+    """Whether a `Bidirectional` runs two layers that may have a constant, and adds or joins."""
+    wrapper = call.operation
+    inner = (wrapper.forward_layer, wrapper.backward_layer)
+    known = all(isinstance(layer, LipschitzLayer | keras.layers.SimpleRNN) for layer in inner)
+    return (
+        known
+        and wrapper.merge_mode != "mul"
+        and len(call.args) == 1
+        and not classes.patched(wrapper)
+    )
 
 
 def _symbolic(leaf: Any) -> bool:

@@ -13,6 +13,7 @@ from deel_style_lip.certificates.classifier import MOST_CLASSES
 from deel_style_lip.data import batches, labels, split, targets
 from deel_style_lip.data.rows import Rows, Spool, chunks
 from deel_style_lip.data.schema import Schema
+from deel_style_lip.data.sequences import Padding
 from deel_style_lip.models import families
 from deel_style_lip.user_io import arguments
 
@@ -27,6 +28,7 @@ class Examples:
         weights: a dataset's sample weights.
         table, names: for a table, its schema and the names of its classes or targets.
         ignore_class: the user's label for an ignored pixel.
+        padding: what was put before the shorter sequences.
     """
 
     x: Rows
@@ -37,6 +39,7 @@ class Examples:
     table: Schema | None = None
     names: list[str] | None = None
     ignore_class: int | None = None
+    padding: Padding | None = None
 
     @classmethod
     def of(
@@ -73,6 +76,7 @@ class Examples:
 
     def like(self, x: Any, y: Any, folder: str | os.PathLike[str] | None) -> "Examples":
         """Further samples for the same task."""
+        x = self.padding.padded(x) if self.padding and self.padding.is_needed(x) else x
         other = Examples.of(x, y, self.classes, folder, self.task, self.ignore_class)
         if other.y.shape[1:] != self.y.shape[1:]:
             raise ValueError(f"The targets have the shapes {self.y.shape} and {other.y.shape}.")

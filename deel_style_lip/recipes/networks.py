@@ -47,6 +47,7 @@ def built(
         "relu_network": functools.partial(
             models.relu_network, filters=plan.filters, stages=plan.stages, **dense
         ),
+        "rnn": functools.partial(models.rnn, units=plan.width, **dense),
         "unet": functools.partial(models.unet, filters=plan.filters, stages=plan.stages),
     }
     family: Any = builders[arguments.one_of("network", plan.network, list(builders))]

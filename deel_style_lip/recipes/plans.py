@@ -19,6 +19,7 @@ _VALUES_PER_BATCH = 2**23  # large samples come in smaller batches, to bound the
 _SMALL_RADIUS = 0.1  # as a share of the data's spread
 _SMALLEST_SHIFTED = 16  # pixels on each side of an image
 _SHORTEST_SIGNAL = 64
+_SHORTEST_CONVOLVED, _LONGEST_RECURRENT = 8, 512  # steps of a sequence
 _PIXELS_PER_BATCH = 2**15
 _SMALLEST_TABLE_BATCH = 64
 _LEAST_TABLE_AIM = 0.1  # as a share of the data's spread. On few rows, a wide margin generalises
@@ -29,9 +30,9 @@ class Plan:
     """Everything that decides a training run. Change it with `dataclasses.replace`.
 
     Attributes:
-        network: `"mlp"`, `"convnet"`, `"relu_network"`, `"unet"`, or one of the paper's
+        network: `"mlp"`, `"convnet"`, `"rnn"`, `"relu_network"`, `"unet"`, or one of the paper's
             architectures.
-        width, depth: of the dense layers of the first three.
+        width, depth: of the dense layers. The width is also that of a recurrent state.
         learning_rate: Adam's. For those it is the peak of a warm-up and a cosine decay.
         aim, temperature: the `epsilon` and `temperature` of `RadiusLoss`, over the radius. For a
             ReLU network, `aim` is the `epsilon` of `VerifiableModel`, over the radius.
@@ -41,6 +42,7 @@ class Plan:
         strength: that of `VerifiableModel`.
         constant: a regression's, between inputs and targets as the network scales them. By default
             it is chosen on held-out data.
+        rivals: further networks to try briefly. The best on the validation data is then trained.
     """
 
     network: str
@@ -56,6 +58,7 @@ class Plan:
     stages: int = 0
     strength: float = 0.1
     constant: float | None = None
+    rivals: tuple[str, ...] = ()
 
 
 def default_epsilon(x: np.ndarray | Rows) -> float:
@@ -121,6 +124,21 @@ def plan(
             depth=2 if len(x) < 5000 else 3,
             aim=max(aim, _LEAST_TABLE_AIM / relative),
             temperature=max(temperature, _LEAST_TABLE_AIM / relative / 2),
+        )
+    if recipe != "verified" and len(x.shape) == 3 and len(sizes) == 1:
+        rivals = ("convnet",) * (sizes[0] >= _SHORTEST_CONVOLVED) + ("rnn",) * (
+            sizes[0] <= _LONGEST_RECURRENT
+        )
+        batch_size = min(batch_size, max(_SMALLEST_TABLE_BATCH, len(x) // 16))
+        length = epochs((4500 if len(x) > 5000 else 1000) * longer, 200 * longer)
+        return dataclasses.replace(
+            quick,
+            epochs=length,
+            learning_rate=0.005,
+            batch_size=batch_size,
+            width=128,
+            depth=2,
+            rivals=rivals,
         )
     if recipe == "quick":
         return quick

@@ -7,14 +7,13 @@ from collections.abc import Iterator
 import keras
 import numpy as np
 
-from deel_style_lip.data import pipelines
 from deel_style_lip.models import scaling
 from deel_style_lip.recipes import networks
 from deel_style_lip.recipes.examples import Examples
 from deel_style_lip.recipes.plans import Plan
+from deel_style_lip.recipes.trials import Trials, steps_of
 from deel_style_lip.training.containers import Sequential
 
-_TRIAL_STEPS = 500
 _MOST_TRIAL_SAMPLES = 20_000
 _FOLDS, _ENOUGH_HELD_OUT = 4, 500  # folds are added until this many samples have been held out
 _FACTORS = [2.0 ** (power * 2 / 3) for power in range(-3, 12)]  # on the slope of a plain line
@@ -60,21 +59,14 @@ def chosen_scale(examples: Examples, plan: Plan, tolerance: np.ndarray | None, s
     order = np.random.default_rng(seed).permutation(len(examples.y))[:_MOST_TRIAL_SAMPLES]
     folds = np.array_split(order, min(_FOLDS, len(order)))
     folds = folds[: math.ceil(_ENOUGH_HELD_OUT / len(folds[0]))]
-    steps = min(_TRIAL_STEPS, plan.epochs * math.ceil(len(examples.y) / plan.batch_size))
+    steps = steps_of(plan, examples)
     _, trainer = networks.built(plan, examples, 1.0, tolerance, None, steps)
-    trainer.optimizer.build(trainer.trainable_variables)
-    start = [(v, v.numpy()) for v in (*trainer.variables, *trainer.optimizer.variables)]
+    trials = Trials(trainer, plan.batch_size, steps, seed)
 
     def squared_errors(trial: Scale) -> Iterator[np.ndarray]:
         for fold in folds:
-            for variable, value in start:
-                variable.assign(value)
             rest = examples.subset(np.setdiff1d(order, fold))
-            batches = pipelines.Shuffled(
-                (rest.x, trial.inside(rest.y), rest.weights), plan.batch_size, seed, False
-            )
-            data = batches.dataset(0, math.ceil(steps / batches.steps))
-            trainer.fit(data, steps_per_epoch=steps, shuffle=False, verbose=0)
+            trials.train(rest, trial.inside(rest.y))
             for part in np.array_split(fold, math.ceil(len(fold) / plan.batch_size)):
                 misses = trainer.predict_on_batch(examples.x[part]) - trial.inside(examples.y[part])
                 yield np.mean(np.square(misses * trial.constant), axis=1)

@@ -1,6 +1,7 @@
 """Carries out a plan: holds data out, builds the network, and trains it so that it can resume."""
 
 import dataclasses
+import functools
 import math
 import os
 import warnings
@@ -16,10 +17,11 @@ from deel_style_lip.certificates import rounding
 from deel_style_lip.certificates.calibration import calibrate
 from deel_style_lip.certificates.certification import certify
 from deel_style_lip.certificates.curves import NORMS
-from deel_style_lip.data import statistics, tolerances, units
+from deel_style_lip.data import sequences, statistics, tolerances, units
 from deel_style_lip.data.record import TrainingData
+from deel_style_lip.data.sequences import Padding
 from deel_style_lip.data.task import TASKS, Settings
-from deel_style_lip.recipes import networks, plans, regression, tables
+from deel_style_lip.recipes import networks, plans, regression, tables, trials
 from deel_style_lip.recipes.examples import Examples
 from deel_style_lip.recipes.plans import Plan
 from deel_style_lip.training.resuming import BACKUP, resumable_fit
@@ -42,7 +44,7 @@ class Trained:
         model: it takes inputs as they were given.
         validation: its certificate on the samples that were held out.
         epsilon: the radius that it was trained for, in tolerances if it has any.
-        plan: the one that was carried out, with the constant that a regression chose.
+        plan: the one that was carried out, with any constant or network that was chosen.
         verification: for a ReLU network, that of `verify` on up to 200 of them.
     """
 
@@ -79,7 +81,7 @@ def train(
 
     Args:
         x: a pandas frame, or an array of rows, signals or images, in the units that the model is
-            to take. Or a
+            to take. Or a list of sequences of unequal length. Or a
             `tf.data.Dataset`, `keras.utils.PyDataset` or generator of `(x, y)` batches, which is
             read once, into a temporary file if it is large.
         y: class numbers from 0, one-hot rows, binary labels, maps of classes, or quantities. For a
@@ -119,7 +121,10 @@ def train(
     elif categorical or drop:
         raise ValueError("`categorical` and `drop` name the columns of a pandas frame.")
     else:
+        padding = Padding.of(x) if sequences.are_unequal(x) else None
+        x = padding.padded(x) if padding else x
         examples = Examples.of(x, y, classes, backup_dir, task or "classes", ignore_class)
+        examples = dataclasses.replace(examples, padding=padding)
         examples.check_classes(stated=classes is not None or task is not None)
     record = TrainingData.from_metadata(metadata or {}) or TrainingData.of(examples.x)
     tolerance, epsilon = region(examples, tolerance, epsilon, norm)
@@ -148,18 +153,40 @@ def train(
         epsilon=epsilon,
     )
     metadata = {**record.to_metadata(), **(metadata or {}), **settings.to_metadata()}
-    metadata |= examples.table.to_metadata() if examples.table else {}
+    for part in filter(None, (examples.table, examples.padding)):
+        metadata |= part.to_metadata()
     keras.utils.set_random_seed(seed)
-    model, trainer = networks.built(plan, examples, epsilon * stretch, tolerance, metadata)
-    targets = examples.y
+    scale, targets = None, examples.y
     if examples.task == "regression":
         scale = regression.chosen_scale(examples, plan, tolerance, seed)
-        plan = dataclasses.replace(plan, constant=scale.constant)
-        model, targets = scale.around(model, targets.shape[1:]), scale.inside(targets)
+        plan, targets = dataclasses.replace(plan, constant=scale.constant), scale.inside(targets)
 
-    def validated(count: int | None = None) -> Any:
+    def built(plan: Plan, steps: int | None = None) -> tuple[Any, keras.Model]:
+        keras.utils.set_random_seed(seed)
+        model, trainer = networks.built(
+            plan, examples, epsilon * stretch, tolerance, metadata, steps
+        )
+        return scale.around(model, examples.y.shape[1:]) if scale else model, trainer
+
+    def certificate(model: keras.Model, count: int | None = None) -> Any:
         some = validation.subset(slice(count))
         return certify(model, some.x, some.given_labels, float32=True)
+
+    def merit(network: str) -> tuple[float, ...]:
+        """That of a short run. On little data accuracies tie, and larger radii then decide."""
+        steps = trials.steps_of(plan, examples)
+        model, trainer = built(dataclasses.replace(plan, network=network), steps)
+        trials.Trials(trainer, plan.batch_size, steps, seed).train(examples, targets)
+        found = certificate(model)
+        if scale:
+            return (-found.certified_error(epsilon),)
+        return found.certified_accuracy(epsilon), float(found.survival_radii().clip(0).mean())
+
+    if plan.rivals:
+        best = max((plan.network, *plan.rivals), key=merit)
+        plan = dataclasses.replace(plan, network=best, rivals=())
+    model, trainer = built(plan)
+    validated = functools.partial(certificate, model)
 
     def report(done: int) -> None:
         every = math.ceil(plan.epochs / _PROGRESS_CALLS)

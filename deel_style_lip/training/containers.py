@@ -17,6 +17,7 @@ from deel_style_lip.core.holding import HoldsKernels
 from deel_style_lip.core.layer import ScaledContainer, condense, scaled, serializable
 from deel_style_lip.data import labels, pipelines
 from deel_style_lip.data.schema import Schema
+from deel_style_lip.data.sequences import Padding
 from deel_style_lip.export import saved_model
 from deel_style_lip.losses import RadiusLoss
 from deel_style_lip.losses.base import LipschitzLoss, ours
@@ -142,9 +143,11 @@ class _Container(ScaledContainer, trainer_hooks.AnyWorkers, HoldsKernels):
         return fit_model(**given)
 
     def predict(self: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
-        """Keras's `predict`. A model that was trained on a table also takes a pandas frame."""
+        """Keras's `predict`. A recipe's model also takes a table, or unequal sequences."""
         if isinstance(x, pd.DataFrame) and (table := Schema.of_model(self)):
             x = table.encode(x)
+        elif (padding := Padding.of_model(self)) and padding.is_needed(x):
+            x = padding.padded(x)
         return super().predict(x, *args, **kwargs)
 
     def save(self, filepath: Any, overwrite: bool = True, *args: Any, **kwargs: Any) -> None:

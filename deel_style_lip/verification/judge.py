@@ -101,7 +101,7 @@ class Judge:
             return np.vstack([np.asarray(tensors[v], np.float64).reshape(-1, 1) for v in values])
 
         steps = (layer.step for layer in self.network.layers)
-        return [(stacked(step.inputs), stacked(step.outputs)) if step else None for step in steps]
+        return [(stacked(step.inputs), stacked(step.results)) if step else None for step in steps]
 
     def allowance(self, claim: Claim) -> float:
         """The lead that rounding could undo anywhere in the region, or ∞ if the claim is amiss."""

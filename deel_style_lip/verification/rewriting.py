@@ -67,12 +67,13 @@ class _Rewriter:
 
     def visit(self, step: Step, inputs: list[Affine]) -> list[Affine]:
         whole = self._result(step, inputs)
-        places = matrices.numbered([self._shapes[value] for value in step.outputs])
-        return [whole] if len(places) == 1 else [_taken(whole, part, 1.0) for part in places]
+        places = matrices.numbered([self._shapes[value] for value in step.results])
+        parts = [whole] if len(places) == 1 else [_taken(whole, part, 1.0) for part in places]
+        return parts + [whole] * step.primitive.hidden_outputs  # which no step reads
 
     def _result(self, step: Step, inputs: list[Affine]) -> Affine:
         primitive = step.primitive
-        ins, outs = ([self._shapes[v] for v in part] for part in (step.inputs, step.outputs))
+        ins, outs = ([self._shapes[v] for v in part] for part in (step.inputs, step.results))
         while isinstance(primitive, Distributed):
             primitive = primitive.inner
             ins, outs = ([(s[0] * s[1], *s[2:]) for s in part] for part in (ins, outs))
@@ -108,6 +109,7 @@ class _Rewriter:
             if step in self._split:
                 return self._linear_part_and_rest(spread, pieces, constant)
             return self._add(spread, constant, pieces=pieces)
+        constant *= math.sqrt(len(outs))  # a gain is of each output alone
         return self._add(z, constant, sum(map(math.prod, outs)), step=step)
 
     def _add(self, z: Affine, constant: float = 1.0, size: int = 0, **unit: Any) -> Affine:

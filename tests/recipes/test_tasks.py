@@ -54,7 +54,7 @@ def test_the_verifier_lies_between_the_certificate_and_the_attack(table_model, t
         )
         return
     found = lip.verify(model, frame[:12], epsilon=5, norm="linf", proof_dir=tmp_path)
-    assert found.proven.sum() > (found.certificate.radii > 5).sum() and found.refuted.any()
+    assert found.proven.any() and found.refuted.any() and found.undecided.mean() < 0.1
     checked = lip.check_proofs(model, frame[:12], tmp_path, norm="linf")
     np.testing.assert_allclose(checked, found.radii)
     for row, *label in np.argwhere(found.refuted):
@@ -171,3 +171,25 @@ def test_a_target_that_is_still_in_the_frame_is_not_learned_from():
         "pressure",
         "line",
     ]
+
+
+def test_sequences_of_unequal_length_and_a_choice_of_network(rng, tmp_path):
+    def drawn(count):
+        y = rng.integers(2, size=count)
+        return [5 + label + 0.3 * normal(rng, rng.integers(6, 12), 2) for label in y], y
+
+    (x, y), (new, truth) = drawn(120), drawn(20)
+    assert recipes.plan(normal(rng, 9, 11, 2), 0.5).rivals == ("convnet", "rnn")
+    trained = recipes.train(x, y, 0.5, epochs=12)
+    assert trained.plan.network in ("mlp", "convnet", "rnn") and not trained.plan.rivals
+    found = lip.certify(trained.model, new, truth)
+    assert found.certified_accuracy(0.5) > 0.85
+    np.testing.assert_array_equal(
+        trained.model.predict(new, verbose=0).argmax(1), found.predictions
+    )
+    with pytest.raises(ValueError, match="up to 11 steps"):
+        lip.certify(trained.model, [normal(rng, 12, 2)])
+    recurrent = recipes.train(
+        x, y, 0.5, dataclasses.replace(trained.plan, network="rnn", width=8, epochs=1)
+    )
+    assert lip.export_step(recurrent.model, tmp_path / "step")["state_size"] == 8

@@ -32,6 +32,7 @@ class Rounding:
     Attributes:
         count: n, or the part of it that does not depend on the input's size.
         axes: n grows by the number of input entries along these axes, or by all of them for `None`.
+        per_entry: what each of those entries adds to n.
         largest: the size of a partial result at which it fails, if that is below the dtype's.
         single: whether some runtime rounds to float32 here, even on float64 values.
         largest_error: that of its input, at which it fails.
@@ -45,12 +46,14 @@ class Rounding:
     largest: float = math.inf
     single: bool = False
     largest_error: float = math.inf
+    per_entry: float = 1
 
 
 class Primitive(abc.ABC):
     """An immutable function of each sample on its own. Its arrays are copies of the weights."""
 
     broadcasts: bool = False  # whether its output may repeat an input, as NumPy's addition does
+    hidden_outputs: int = 0  # last ones that are not the layer's. `of_output` is then of them alone
 
     @abc.abstractmethod
     def apply(self, *inputs: Tensor) -> Any:

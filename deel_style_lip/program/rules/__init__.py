@@ -9,7 +9,7 @@ from deel_style_lip.core.layer import Gain
 from deel_style_lip.program import copies
 from deel_style_lip.program.primitives.base import NoBound, Primitive
 from deel_style_lip.program.primitives.groups import Declared
-from deel_style_lip.program.rules import activations, arithmetic, kernels, pooling
+from deel_style_lip.program.rules import activations, arithmetic, kernels, pooling, recurrent
 from deel_style_lip.program.rules.base import RULES, check, check_dtypes, check_makes_no_mask
 from deel_style_lip.program.rules.moving import AUGMENTATIONS
 from deel_style_lip.program.walk import Call
@@ -38,6 +38,8 @@ def primitives_of(call: Call) -> list[Primitive]:
     """By a user's rule or by a stock one. It raises `NoBound` if neither understands the call."""
     if call.kind in _registered:
         return [_declared(call, _registered[call.kind])]
+    if call.stock_name in recurrent.UNPROVEN:
+        raise NoBound(recurrent.UNPROVEN[call.stock_name])
     if call.stock_name not in RULES:
         raise NoBound(
             "no Lipschitz constant is known for it. If you can prove one, declare it with "

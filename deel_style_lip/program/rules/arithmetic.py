@@ -28,7 +28,7 @@ def _rescaling(call: Call) -> list[Primitive]:
 def _normalization(call: Call) -> list[Primitive]:
     """It applies cached values, not its weights."""
     layer = call.operation
-    within_sample(call, layer.axis)
+    within_sample(call, layer.axis or ())
     mean, variance = array(layer.mean), array(layer.variance)
     if not (variance >= 0).all():
         raise NoBound("its variance is negative")

@@ -83,7 +83,8 @@ def check(call: Call, rule: Rule) -> None:
 
 
 def check_dtypes(call: Call, dtypes: Any = ("float32", "float64")) -> None:
-    layer, given = call.operation, {x.dtype for x in call.inputs}
+    layer, mask = call.operation, call.kwargs.get("mask")
+    given = {x.dtype for x in call.inputs if x is not mask}
     if isinstance(layer, keras.Layer):
         if layer.quantization_mode:
             raise NoBound(f"it is quantised to {layer.quantization_mode}, which makes it jump")
