@@ -160,7 +160,7 @@ class RadiusFunction:
         # Use `isnan`: tf2onnx turns other conditions into multiplications, which keep NaN.
         radii = ops.maximum(ops.where(ops.isnan(scaled), 0.0, scaled), 0.0)
         # Less a little, for the rounding of the last few operations.
-        radii *= self.input_scale * (1 - 24 * rounding.unit(self.dtype))
+        radii *= self.input_scale * (1 - 16 * rounding.unit(self.dtype))
         return ops.minimum(radii, np.finfo(self.dtype).max)
 
     def _root_of_entries(self, batch: Tensor) -> Any:

@@ -48,7 +48,7 @@ class CsvFile:
         """Finds the separator, the header and the decimal sign in the first lines."""
         path = Path(path).expanduser()
         if not path.is_file():
-            raise FileNotFoundError(f"{path}: no such file.")
+            raise FileNotFoundError(f"{path}: no such file or folder.")
         with _explained(path), path.open(encoding=_ENCODING, newline="") as file:
             lines = list(itertools.islice(file, _FIRST_LINES))
             splits = {sign: list(csv.reader(lines, delimiter=sign)) for sign in ";\t|,"}

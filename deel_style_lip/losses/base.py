@@ -67,6 +67,7 @@ class LipschitzLoss(keras.losses.Loss, abc.ABC):
         return labels.decode(y_true, outputs, exclusive=self.multiclass, soft=self.soft)
 
     def call(self, y_true: Tensor, y_pred: Tensor) -> Tensor:
+        y_pred = ops.convert_to_tensor(y_pred)
         y_true, logits = labels.flattened_maps(y_true, y_pred)
         logits = backend.widened(labels.as_logits(logits))
         counted = None

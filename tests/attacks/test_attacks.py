@@ -158,5 +158,5 @@ def test_outputs_that_show_no_decision_are_refused(rng):
         attack(functional(Swirl(keras.ops.sqrt)), -np.ones((1, 4)))
     regressor = functional(layers.LayerNormalization())
     regressor.compile(loss="mse")
-    with pytest.raises(ValueError, match="loss for regression"):
+    with pytest.raises(ValueError, match="regression, so the attack needs `epsilon`"):
         attack(regressor, normal(rng, 5, 4))

@@ -221,7 +221,7 @@ def test_bad_questions():
         lip.certify(mlp(), np.zeros((1, 6))).certified_accuracy(0.1)
     with pytest.raises(ValueError, match="`epsilon`"):
         lip.certify(mlp(), np.zeros((1, 6)), [0]).certified_accuracy(-1)
-    with pytest.raises(ValueError, match=r"\(batch, classes\)"):
+    with pytest.raises(ValueError, match="Pass `task=`"):
         lip.certify(keras.Sequential([keras.Input((2, 2)), layers.ReLU()]), np.zeros((1, 2, 2)))
 
 

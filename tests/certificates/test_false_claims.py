@@ -258,36 +258,33 @@ def test_a_nearly_singular_kernel_is_another_in_each_runtime(smallest, rng):
 
 
 @pytest.mark.parametrize(
-    ("outputs", "activation", "loss", "doubt"),
+    ("outputs", "activation", "loss", "task"),
     [
-        (2, "sigmoid", "binary_crossentropy", "a label of its own"),
-        (3, None, keras.losses.BinaryFocalCrossentropy(from_logits=True), "a label of its own"),
-        (3, None, lip.losses.HKR(), "a label of its own"),
+        (2, "sigmoid", "binary_crossentropy", "labels"),
+        (3, None, keras.losses.BinaryFocalCrossentropy(from_logits=True), "labels"),
+        (3, None, lip.losses.HKR(), "labels"),
         (1, None, "mse", "regression"),
         (3, None, {"out": keras.losses.Huber()}, "regression"),
-        (1, None, "binary_crossentropy", "decided at 0.5"),
-        (1, "sigmoid", "binary_crossentropy", None),
-        (1, None, keras.losses.BinaryCrossentropy(from_logits=True), None),
-        (1, None, "hinge", None),
-        (3, "softmax", "mse", None),
-        (3, "sigmoid", "sparse_categorical_crossentropy", None),
-        (3, None, lambda y, z: z, None),
+        (1, None, "binary_crossentropy", None),
+        (1, "sigmoid", "binary_crossentropy", "classes"),
+        (1, None, keras.losses.BinaryCrossentropy(from_logits=True), "classes"),
+        (1, None, "hinge", "classes"),
+        (3, "softmax", "mse", "classes"),
+        (3, "sigmoid", "sparse_categorical_crossentropy", "classes"),
+        (3, None, lambda y, z: z, "classes"),
     ],
 )
-def test_outputs_that_may_not_be_classes_need_a_task(outputs, activation, loss, doubt, tmp_path):
+def test_outputs_count_as_classes_only_where_nothing_says_otherwise(
+    outputs, activation, loss, task
+):
     model, x = functional(layers.Dense(outputs, activation, name="out")), np.ones((1, 4))
     model.compile(loss=loss)
-    if doubt:
-        for claim in (
-            lip.certify,
-            lip.attacks.attack,
-            lambda m, _: lip.export_onnx(m, tmp_path / "m"),
-        ):
-            with pytest.raises(ValueError, match=f'{doubt}.*task="classes"'):
-                claim(model, x)
-    assert lip.certify(model, x, task="classes" if doubt else None).radii > 0
-    with pytest.raises(ValueError, match="`task` must be one of"):
-        lip.certify(model, x, task="labels")
+    if task is None:
+        with pytest.raises(ValueError, match="decided at 0.5.*threshold"):
+            lip.certify(model, x)
+    else:
+        assert lip.certify(model, x).task == task
+    assert lip.certify(model, x, task="classes").radii > 0
 
 
 def test_a_model_of_16_bits_is_trained_and_served_as_its_float32_export(rng, tmp_path):

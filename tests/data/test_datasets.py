@@ -86,7 +86,7 @@ def test_values_that_may_be_pixels_are_not_guessed(pixels, tmp_path):
     table = np.c_[np.arange(12) * 7.0, y]
     x, _, encoding = read(npz(tmp_path, x=table, y=y))
     np.testing.assert_array_equal(x, table)
-    assert "as stored" in encoding.units
+    assert "as stored" in encoding.takes
 
 
 def test_a_model_reads_later_data_as_it_read_its_own(pixels, tmp_path):

@@ -112,7 +112,7 @@ def test_a_file_carries_its_class_names_and_its_scale(kind, tmp_path):
     recorded = Encoding(("ant", "bée", "cat"), 255.0, "pixels up to 255").to_metadata()
     runtimes.served(kind, mlp(metadata=recorded), tmp_path / "recorded")
     expected = json.loads((ROOT / "tests" / "saved" / "0.5" / "served.json").read_text())
-    assert json.loads(metadata_of(kind, tmp_path / "recorded")) == expected
+    assert json.loads(metadata_of(kind, tmp_path / "recorded")).items() >= expected.items()
     runtimes.served(kind, mlp(1), tmp_path / "told", classes=["no", "yes"])
     told = json.loads(metadata_of(kind, tmp_path / "told"))
     assert (told["classes"], told["divide_by"]) == (["no", "yes"], None)

@@ -4,6 +4,7 @@ import keras
 import numpy as np
 import pytest
 import runtimes
+import tensorflow as tf
 from keras import layers
 from support import normal, scramble
 
@@ -199,3 +200,24 @@ def test_one_step_at_a_time_gives_the_prediction(kind, name, rng, tmp_path):
     np.testing.assert_allclose(found["outputs"], model(x), atol=1e-5)
     with pytest.raises(ValueError, match="runs backwards"):
         lip.export_step(stacked(), tmp_path / "other")
+
+
+@pytest.mark.parametrize("sequences", [False, True])
+@pytest.mark.parametrize("activation", ["group_sort2", "tanh"])
+def test_the_gradient_in_training_is_that_of_the_loop(sequences, activation, rng):
+    layer = LipschitzRNN(4, activation, return_sequences=sequences, return_state=True)
+    x, state, mask = (
+        tf.constant(normal(rng, 3, 6, 2)),
+        tf.constant(normal(rng, 3, 4)),
+        rng.random((3, 6)) < 0.7,
+    )
+
+    def gradients(training):
+        with tf.GradientTape() as tape:
+            tape.watch([x, state])
+            outputs, last = layer(x, initial_state=state, mask=tf.constant(mask), training=training)
+            total = tf.reduce_sum(tf.sin(outputs)) + tf.reduce_sum(last**3)
+        return tape.gradient(total, [x, state, *layer.trainable_weights])
+
+    for found, expected in zip(*(gradients(False), tf.function(gradients)(True)), strict=True):
+        np.testing.assert_allclose(found, expected, atol=1e-4)

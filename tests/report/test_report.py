@@ -102,7 +102,7 @@ def test_saving(audited, tmp_path, monkeypatch):
         broken.save(path, overwrite=True)
     assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
 
-    (tmp_path / "newer.json").write_text(json.dumps({"format": 2}))
+    (tmp_path / "newer.json").write_text(json.dumps({"format": 3}))
     for name, message in [("out.html", "not the JSON"), ("newer.json", "newer")]:
         with pytest.raises(ValueError, match=message):
             lip.Report.load(tmp_path / name)

@@ -10,7 +10,7 @@ from sklearn.datasets import load_digits
 from support import ON_JAX, ROOT, blobs, cnn, functional, mlp, normal, python
 
 import deel_style_lip as lip
-from deel_style_lip.verification import verifying
+from deel_style_lip.verification import batches, verifying
 from deel_style_lip_cli.main import main
 
 SAVED = ROOT / "tests" / "saved" / "0.5"
@@ -94,7 +94,7 @@ def test_our_own_layers_and_a_free_size(rng):
 
 def test_a_stream_several_radii_a_budget_and_progress(ordinary, monkeypatch, capsys):
     model, x, y = ordinary
-    monkeypatch.setattr(verifying, "_INPUTS_PER_BATCH", 16)
+    monkeypatch.setattr(batches, "_ROWS_PER_PART", 16)
     monkeypatch.setattr(verifying, "_SECONDS_BETWEEN_LINES", 0)
     found = lip.verify(
         model, tf.data.Dataset.from_tensor_slices((x, y)).batch(7), epsilon=[0.15, 0.4]

@@ -13,9 +13,9 @@ from keras import ops
 from scipy import linalg
 
 from deel_style_lip import backend
-from deel_style_lip.backend import Shape, Tensor, loops, tracing
+from deel_style_lip.backend import Shape, Tensor
 from deel_style_lip.core.layer import Gain, rounded_up, scaled
-from deel_style_lip.linalg import norms
+from deel_style_lip.linalg import norms, recurrence
 from deel_style_lip.program.primitives import base
 from deel_style_lip.program.primitives.affine import Linear
 from deel_style_lip.program.primitives.base import SQUARED, NoBound, Primitive, Rounding
@@ -60,31 +60,19 @@ class Recurrence:
             product = _product(steps, kernel[units:, columns])
             return product if bias is None else product + bias[columns]
 
-        def step(carried: Tensor, drive: Tensor, *present: Tensor) -> tuple[Tensor, Tensor | None]:
-            before = carried[:, :units] if measured else carried
-            after = activation(ops.matmul(before, recurrent) + drive)
-            after = ops.where(present[0] > 0, after, before) if present else after
-            kept = (before if has_outputs else after) if self.return_sequences else None
-            if not measured:
-                return after, kept
-            size = ops.sqrt(ops.sum(ops.square(ops.stop_gradient(before)), axis=1, keepdims=True))
-            return ops.concatenate([after, carried[:, units:] + size], axis=1), kept
-
         steps, recurrent, has_outputs = in_order(x), kernel[:units, :units], kernel.shape[1] > units
         marks = [] if mask is None else [in_order(ops.expand_dims(ops.cast(mask, dtype), 2))]
         state = ops.zeros((ops.shape(x)[0], units), dtype) if state is None else state
-        state, kept = loops.scan(
-            step,
-            ops.pad(state, [(0, 0), (0, 1)]) if measured else state,
-            [driven(slice(units)), *marks],
-            units * self.return_sequences,
-            portable=measured and not tracing.custom_ops_allowed(),
+        loop = recurrence.measured_states if measured else recurrence.states
+        state, kept, *sizes = loop(
+            state, driven(slice(units)), marks, recurrent, activation, self.return_sequences
         )
-        sizes = [state[:, units:] / ops.cast(ops.shape(x)[1], dtype)] if measured else []
-        output = state = state[:, :units] if measured else state
+        output = state
         if kept is not None:
             if has_outputs:
                 kept = _product(kept, kernel[:units, units:]) + driven(slice(units, None))
+            else:
+                kept = ops.concatenate([kept[1:], ops.expand_dims(state, 0)])
             output = ops.transpose(kept, (1, 0, 2))
             output = activation(output) if has_outputs else output
             output = output * ops.transpose(marks[0], (1, 0, 2)) if marks else output
