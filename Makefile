@@ -30,7 +30,7 @@ docs: $(READY)
 
 pictures: $(READY)
 	cd tutorials/pictures && for file in ../*.py; do ../../$(BIN)/python $$file || exit; done
-	rm tutorials/pictures/audit.html tutorials/pictures/audit.json
+	cd tutorials/pictures && rm -r *.html *.json forecast_step
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -34,6 +34,9 @@ nav:
       - tutorials/first_certificate.md
       - tutorials/two_moons.md
       - tutorials/mnist_served.md
+      - tutorials/table.md
+      - tutorials/segmentation.md
+      - tutorials/forecasting.md
       - tutorials/wasserstein.md
       - tutorials/auditing.md
       - tutorials/regression.md
@@ -42,14 +45,18 @@ nav:
   - Build and train:
       - installing.md
       - recipes.md
+      - tables.md
       - layers.md
       - convolutions.md
+      - recurrent.md
       - losses.md
       - training.md
       - scaling.md
       - porting.md
   - Prove:
       - certificates.md
+      - tasks.md
+      - probabilities.md
       - verify.md
       - bounds.md
       - attacks.md

@@ -79,7 +79,7 @@ def sensors(options: argparse.Namespace) -> None:
 
 
 def speed(options: argparse.Namespace) -> None:
-    """The median time of a step of `fit`, with the three layers taking turns."""
+    """The median time of `train_on_batch`, with the three layers taking turns."""
     rng = np.random.default_rng(0)
     for batch, length, features, units, sequences in [
         (256, 28, 28, 128, False),
@@ -88,8 +88,8 @@ def speed(options: argparse.Namespace) -> None:
         (64, 100, 12, 64, True),
     ]:
         x, y = (
-            rng.normal(size=(batch * 8, length, features)).astype("float32"),
-            np.zeros((batch * 8, 1)),
+            keras.ops.array(rng.normal(size=(batch, length, features)), "float32"),
+            np.zeros((batch, 1)),
         )
         models, times = [], []
         for kind in (lip.layers.LipschitzRNN, keras.layers.SimpleRNN, keras.layers.LSTM):
@@ -100,11 +100,11 @@ def speed(options: argparse.Namespace) -> None:
             ]
             models.append(keras.Sequential([keras.Input(x.shape[1:]), *stack]))
             models[-1].compile("adam", "mse")
-        for model in models * 6:
+        for model in models * 40:
             start = time.perf_counter()
-            model.fit(x, y, batch, verbose=0)
-            times.append((time.perf_counter() - start) / 8 * 1000)
-        ours, simple, lstm = np.median(np.reshape(times, (6, 3))[1:], axis=0)
+            model.train_on_batch(x, y)
+            times.append((time.perf_counter() - start) * 1000)
+        ours, simple, lstm = np.median(np.reshape(times, (40, 3))[3:], axis=0)
         print(
             f"batch {batch}, {length} steps, {units} units{', sequences' * sequences}: "
             f"{ours:.1f} ms, {ours / simple:.2f} of SimpleRNN's and {ours / lstm:.2f} of LSTM's"

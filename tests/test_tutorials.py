@@ -86,3 +86,23 @@ def test_several_devices(tutorial):
     """In a process of its own, since devices are fixed at TensorFlow's start."""
     output = python(PROGRAMS / "tutorial.py", FOLDER / "several_devices.py", "EPOCHS=2").stdout
     assert float(re.search(r"differ by at most (\S+)", output)[1]) < 1e-4
+
+
+def test_table(tutorial):
+    found = tutorial(EPOCHS=20)
+    assert found.report.passed
+    assert found.verified.at(1).verified_accuracy >= found.certificate.certified_accuracy(1) > 0.85
+
+
+def test_segmentation(tutorial):
+    found = tutorial(EPOCHS=2)
+    assert (
+        found.certificate.certified_accuracy(1)
+        > found.certificate.certified_accuracy(1, shared=False) + 0.2
+    )
+
+
+def test_forecasting(tutorial):
+    found = tutorial(EPOCHS=6)
+    moved = found.model.predict(found.x[found.future] + 0.1, verbose=0)
+    assert ((found.lower <= moved) & (moved <= found.upper)).all() and found.certificate.r2 > 0.7

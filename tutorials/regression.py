@@ -50,8 +50,8 @@ for model in (limited, free):
 # %% [markdown]
 # ## What is proven
 #
-# If an input is off by δ, the output is off by at most the bound times δ, up to float32's rounding.
-# For a table, δ is the L2 distance between rows, so scale each column by its own uncertainty.
+# If an input is off by δ, the output is off by at most the bound times δ. `certify` gives that
+# interval, with an allowance for float32's rounding.
 
 # %%
 grid = np.linspace(-3, 3, 1000)[:, None]
@@ -63,7 +63,7 @@ for name, model in [("ReLU network", free), ("Lipschitz network", limited)]:
     error = np.sqrt(np.mean((curve - truth(grid)) ** 2))
     axes.plot(grid, curve, label=f"{name}: slope ≤ {bound:.3g}, error {error:.2f}")
 
-low, high = curve[:, 0] - 0.1 * bound, curve[:, 0] + 0.1 * bound
+low, high = np.squeeze(lip.certify(limited, grid).interval(0.1))
 axes.fill_between(grid[:, 0], low, high, color="C1", alpha=0.2, label="If the input is off by 0.1")
 axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.08), ncols=2, frameon=False)
 figure.savefig("regression.png")

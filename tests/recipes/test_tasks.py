@@ -113,7 +113,7 @@ def test_a_regression_of_any_shape_and_a_verifiable_table(rng):
     plan = dataclasses.replace(recipes.plan(x, 0.1, task="regression"), constant=0.3, epochs=40)
     found = recipes.train(x, y, 0.1, plan, task="regression").validation
     assert found.interval(0.1)[0].shape == (20, 2, 2) and found.certified_r2(0.1) > 0.85
-    trained = recipes.train(tables.for_target("fault"), "fault", recipe="verified", epochs=15)
+    trained = recipes.train(tables.for_target("fault"), "fault", recipe="verified", epochs=60)
     assert trained.verification.verified_accuracy > 0.8
 
 
@@ -130,7 +130,7 @@ def squares(rng, count):
 def test_pixels(rng, tmp_path):
     (x, y), (new, truth) = squares(rng, 300), squares(rng, 10)
     plan = dataclasses.replace(
-        recipes.plan(x, 1.0, task="pixels"), filters=4, epochs=12, batch_size=32
+        recipes.plan(x, 1.0, task="pixels"), filters=8, epochs=25, batch_size=32
     )
     model = recipes.train(x, y, 1.0, plan, task="pixels", ignore_class=255).model
     found, attacked = lip.certify(model, new, truth), lip.attacks.attack(model, new, truth)
