@@ -119,7 +119,10 @@ def run(
     )
     if function.subject != repr(loaded.name):
         print(f"The radii hold for {function.subject}.")
-    print(*filter(None, [" ".join([sentence, *scored.remarks]), caution]), sep="\n")
+    print(
+        *filter(None, [" ".join([sentence, *scored.remarks]), scored.note_on_gaps, caution]),
+        sep="\n",
+    )
     printing.figures(found, epsilons, scored.subject)
     verdicts = [item.verdict(found) for item in required]
     for verdict in verdicts:
@@ -140,7 +143,9 @@ def run(
             "Model file": model.name,
             "Model file, SHA-256": model_digest,
             "Data": f"{Path(data).name or data}, all {scored.subject}",
-            "Units": " ".join([sentence, *scored.remarks, *scored.notes]),
+            "Units": " ".join(
+                [sentence, *scored.remarks, *scored.notes, scored.note_on_gaps]
+            ).strip(),
         }
         lip.audit(
             scorer,

@@ -1,5 +1,6 @@
 """Opens what `certify --data` names, as the model must read it."""
 
+import collections
 import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -33,6 +34,7 @@ class Scored:
         stored_shape: that of one sample in the file.
         columns: for a table and a model that records no schema, their names.
         identifiers: a table's columns that name its rows, as the last pass has read them.
+        gaps: how many values each column lacked in that pass.
     """
 
     batches: Callable[[], Iterator[tuple[np.ndarray, Any]]]
@@ -44,6 +46,12 @@ class Scored:
     stored_shape: tuple[int, ...] | None = None
     columns: list[str] | None = None
     identifiers: list[pd.DataFrame] = dataclasses.field(default_factory=list)
+    gaps: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
+
+    @property
+    def note_on_gaps(self) -> str:
+        counts = ", ".join(f"{count} of {name!r}" for name, count in self.gaps.items())
+        return counts and f"Missing values were filled in as in training: {counts}."
 
 
 def from_arrays(
@@ -120,13 +128,26 @@ def from_table(
 
     def batches() -> Iterator[tuple[np.ndarray, Any]]:
         found.identifiers.clear()
+        found.gaps.clear()
         for part in printing.counting(file.parts(as_text), len, "rows"):
             found.identifiers.append(part[ids])
-            x = table.encode(part) if table else _plain(part[columns])
+            x = _encoded(part, table, found.gaps) if table else _plain(part[columns])
             yield x, _labels([part[name] for name in targets], decision) if targets else None
 
     found = Scored(batches, "rows", columns=columns)
     return found
+
+
+def _encoded(part: pd.DataFrame, table: Schema, gaps: collections.Counter[str]) -> np.ndarray:
+    """The model's inputs. It adds the number of each column's missing values to `gaps`."""
+    missing = np.isnan(matrix := table.matrix(part))
+    if len(table.columns) > 1 and missing.all(axis=1).any():
+        raise ValueError(
+            f"Line {part.index[missing.all(axis=1).argmax()]} has no value in any of the model's "
+            "columns, so it is no sample. Remove it."
+        )
+    gaps.update({c.name: int(n) for c, n in zip(table.columns, missing.sum(0), strict=True) if n})
+    return table.features(matrix, np)
 
 
 def _plain(part: pd.DataFrame) -> np.ndarray:

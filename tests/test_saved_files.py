@@ -4,6 +4,7 @@ import zipfile
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 from support import ROOT
 
@@ -83,3 +84,21 @@ def test_a_model_from_the_command_knows_its_data_and_its_scale(capsys):
     assert "This is the training data" in capsys.readouterr().out
     record = TrainingData.from_metadata(lip.load_model(certify[1]).metadata)
     assert (record.low, record.high, round(record.magnitude, 1)) == (0, 1, 0.3)
+
+
+def test_a_model_of_a_table_knows_its_columns_and_tolerances():
+    folder, frame = SAVED / "0.5", pd.read_csv(SAVED / "0.5" / "table.csv")
+    found = lip.certify(lip.load_model(folder / "table.keras"), frame)
+    np.testing.assert_allclose(found.radii, frame["radius"], rtol=1e-3, atol=1e-2)
+    np.testing.assert_allclose(found.confidences, frame["probability"], atol=1e-4)
+    assert (found.names, found.norm, found.tolerance[0]) == (["leak", "none"], "linf", 0.25)
+    assert "One of <bdi>north, south" in lip.Report.load(folder / "table-report.json").html()
+
+
+def test_recurrent_models_give_what_they_gave():
+    expected = np.load(SAVED / "0.5" / "recurrent.npz")
+    model = lip.load_model(SAVED / "0.5" / "recurrent.keras")
+    np.testing.assert_allclose(model(expected["x"]), expected["outputs"], atol=1e-5)
+    padded = lip.load_model(SAVED / "0.5" / "padded.keras")
+    found = padded.predict([expected["x"][0, :2], expected["x"][1]], verbose=0)
+    np.testing.assert_allclose(found, expected["of_unequal"], atol=1e-5)

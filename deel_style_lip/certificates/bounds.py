@@ -178,7 +178,13 @@ class Constants:
         costs = {}
         for step in reversed(program.steps):
             share = min(1.0, sum(shares[value] for value in step.outputs))
-            costs[step] = hand_back(step.inputs, self.gains[step], share) ** share
+            gained = hand_back(step.inputs, self.gains[step], share)
+            if (
+                len(step.inputs) > 1
+                and 0 < (largest := max(self.bounds[x] for x in step.inputs)) < math.inf
+            ):
+                gained = min(gained, self.bounds[step.outputs[0]] / largest)  # see `pieces`
+            costs[step] = gained**share
         return costs
 
 

@@ -1,5 +1,6 @@
 """How far each value of a program can move, when its inputs move by one tolerance."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -8,12 +9,14 @@ import numpy as np
 from keras import ops
 
 from deel_style_lip.certificates import folding, rounding
-from deel_style_lip.certificates.bounds import Constants
+from deel_style_lip.certificates.bounds import Constants, LipschitzBound
 from deel_style_lip.certificates.proof import Proof
 from deel_style_lip.program.primitives.affine import Scale
 from deel_style_lip.program.primitives.piecewise import Move
 from deel_style_lip.program.steps import Program, Step, Value
 from deel_style_lip.program.walk import Call
+
+_NAME = "tolerance"
 
 
 class Movement:
@@ -43,6 +46,13 @@ class Movement:
                 bounds[value] = min(bound, bounds.get(value, math.inf))
         self.speeds = {value: bound * self.scale for value, bound in bounds.items()}
 
+    @property
+    def bound(self) -> LipschitzBound:
+        """That of the function of δ. A tolerance is only a unit, so it counts as no cost."""
+        bound = self.constants.bound(self.program)
+        shares = (dataclasses.replace(s, cost=1.0) if s.name == _NAME else s for s in bound.shares)
+        return dataclasses.replace(bound, shares=tuple(shares))
+
 
 def _with_tolerances(program: Program, tolerances: list[np.ndarray]) -> Program:
     """The tolerances go past any first steps that join or reshape the inputs.
@@ -55,7 +65,7 @@ def _with_tolerances(program: Program, tolerances: list[np.ndarray]) -> Program:
             front[step.outputs[0]] = _moved(step, [front.pop(value) for value in step.inputs])
         else:
             steps.append(step)
-    call = Call("tolerance", keras.layers.Rescaling(1, name="tolerance"), (), {}, None)
+    call = Call(_NAME, keras.layers.Rescaling(1, name=_NAME), (), {}, None)
     first = [
         Step(Scale(t if np.ptp(t) else t.flat[0]), (Value(x.shape, x.dtype),), (x,), call)
         for x, t in front.items()

@@ -79,7 +79,7 @@ class RadiusFunction:
             given.tolerance, recorded.tolerance, self.inputs, columns
         )
         self.movement = self._moved_by(self.tolerance)
-        self.bound = self.movement.constants.bound(self.movement.program)
+        self.bound = self.movement.bound
         self._use_norm(self.settings.norm or "l2")
 
     def in_norm(self, norm: str) -> "RadiusFunction":

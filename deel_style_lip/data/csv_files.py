@@ -20,6 +20,7 @@ _ENCODING = "utf-8-sig"  # with or without a byte-order mark
 _FIRST_LINES = 200  # from which the layout is read
 _CELLS_PER_PART = 2**20
 _DECIMAL_COMMA = r"^\s*([-+−]?\d*),(\d+(?:[eE][-+]?\d+)?)\s*$"
+_TOTAL = r"(?i)((grand|sub)[ -]?)?totals?:?"
 _DECIMAL_POINT = r"^\s*[-+−]?\d*\.\d+"
 _THOUSANDS = r"^\s*[-+−]?[1-9]\d{{0,2}}([{}]\d{{3}})+\s*$"
 
@@ -120,7 +121,10 @@ class CsvFile:
                     )
                 column = column.str.replace(_DECIMAL_COMMA, r"\1.\2", regex=True)
             part[name] = column
-        return part.dropna(how="all")
+        part = part.dropna(how="all")
+        if self.names[0] in texts and (is_total := part[self.names[0]].str.fullmatch(_TOTAL)).any():
+            raise ValueError(f"line {is_total.idxmax()} holds totals, and is no sample. Remove it")
+        return part
 
 
 def _fit(rows: list[list[str]]) -> tuple[int, int]:

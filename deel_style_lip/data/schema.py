@@ -1,5 +1,6 @@
 """The columns of a table that a model takes, and how they become its inputs."""
 
+import collections
 import dataclasses
 import functools
 import re
@@ -208,9 +209,15 @@ def has(frame: pd.DataFrame, names: Collection[str]) -> bool:
 
 
 def numbered(column: pd.Series, known: Sequence[str], subject: str) -> np.ndarray:
-    """The place of each cell among the known names, or NaN. `subject` starts the error."""
+    """The place of each cell among the known names, or NaN. `subject` starts the error.
+
+    As for columns, case and spacing may differ where that leaves no doubt.
+    """
     codes, names = cells.categories(column)
     places = {cells.name_of(name): place for place, name in enumerate(known)}
+    loose = collections.Counter(map(_loosely, places))
+    alike = {_loosely(name): place for name, place in places.items() if loose[_loosely(name)] == 1}
+    places = {name: alike[_loosely(name)] for name in names if _loosely(name) in alike} | places
     if unknown := [name for name in names if name not in places]:
         raise ValueError(
             f"{subject} {unknown[0]!r} in {cells.place(column, codes == names.index(unknown[0]))}, "
@@ -224,7 +231,7 @@ def shortened(names: Sequence[str]) -> str:
 
 
 def _loosely(name: Any) -> str:
-    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFC", str(name))).strip().casefold()
+    return re.sub(r"[\s_]+", " ", unicodedata.normalize("NFKC", str(name))).strip().casefold()
 
 
 def _column(column: pd.Series, is_categorical: bool) -> Column | str:

@@ -16,6 +16,7 @@ from deel_style_lip.layers.sorting import GroupSort2
 from deel_style_lip.program import classes
 from deel_style_lip.program.primitive_layer import PrimitiveLayer
 from deel_style_lip.program.primitives import smooth
+from deel_style_lip.program.primitives.affine import Linear
 from deel_style_lip.program.primitives.base import NoBound, Primitive
 from deel_style_lip.program.primitives.piecewise import Clip, Sort
 from deel_style_lip.program.primitives.recurrent import LipschitzScan, Recurrence
@@ -208,28 +209,7 @@ class LipschitzRNN(PrimitiveLayer):
         return tuple(outputs) if self.return_state else outputs[0]
 
     def primitives(self, input_shape: Any) -> list[Primitive]:
-        cell, dense = self.cell, self.cell.dense
-        if (
-            classes.patched(cell)
-            or type(cell) is not LipschitzRNNCell
-            or not classes.declares_its_gain(dense)
-        ):
-            raise NoBound("its cell was replaced")
-        (linear,) = dense.primitives((None, dense.channels))
-        if self.compute_dtype in ("float16", "bfloat16"):  # its export rounds more; see `stock`
-            linear = dataclasses.replace(
-                linear, uncertainty=linear.uncertainty + 8 * sum(linear.kernel.shape)
-            )  # type: ignore[attr-defined, call-arg]
-        activation = _ACTIVATIONS[cell.activation]
-        return [
-            LipschitzScan(
-                self._recurrence,
-                linear,
-                activation,
-                scale=self.k_coef_lip,
-                stock_activation=cell.activation,
-            )
-        ]  # type: ignore[arg-type]
+        return [self._scan(takes_state=False, takes_mask=False)]
 
     def primitives_of(self, call: Call) -> list[Primitive]:
         if not call.args or len(call.args) > 2:
@@ -240,10 +220,7 @@ class LipschitzRNN(PrimitiveLayer):
             raise NoBound(
                 "its `initial_state` or `mask` is a constant, which suits one batch size only"
             )
-        (scan,) = self.primitives(call.inputs[0].shape)
-        return [
-            dataclasses.replace(scan, takes_state=state is not None, takes_mask=mask is not None)
-        ]  # type: ignore[type-var]
+        return [self._scan(state is not None, mask is not None)]
 
     def gain(self, input_shape: Any) -> Gain:
         return Gain(self.primitives(input_shape)[0].gain(input_shape).of([1.0]))
@@ -262,6 +239,28 @@ class LipschitzRNN(PrimitiveLayer):
     def get_config(self) -> dict[str, Any]:
         own = {"activation": self.cell.activation, "use_bias": self.cell.dense.use_bias}
         return {**super().get_config(), **own, **dataclasses.asdict(self._recurrence)}
+
+    def _scan(self, takes_state: bool, takes_mask: bool) -> LipschitzScan:
+        cell, dense = self.cell, self.cell.dense
+        is_intact = type(cell) is LipschitzRNNCell and type(dense) is SpectralDense
+        if not is_intact or classes.patched(cell) or classes.patched(dense):
+            raise NoBound("its cell was replaced")
+        (linear,) = dense.primitives((None, dense.channels))
+        assert isinstance(linear, Linear)
+        if self.compute_dtype in ("float16", "bfloat16"):  # its export, a `SimpleRNN`, rounds more
+            linear = dataclasses.replace(
+                linear, uncertainty=linear.uncertainty + 8 * sum(linear.kernel.shape)
+            )
+        activation = _ACTIVATIONS[cell.activation]
+        return LipschitzScan(
+            self._recurrence,
+            linear,
+            activation,
+            takes_state,
+            takes_mask,
+            self.k_coef_lip,
+            cell.activation,
+        )
 
     @property
     def _recurrence(self) -> Recurrence:

@@ -153,8 +153,8 @@ def train(
         epsilon=epsilon,
     )
     metadata = {**record.to_metadata(), **(metadata or {}), **settings.to_metadata()}
-    for part in filter(None, (examples.table, examples.padding)):
-        metadata |= part.to_metadata()
+    for part in (examples.table, examples.padding):
+        metadata |= part.to_metadata() if part else {}
     keras.utils.set_random_seed(seed)
     scale, targets = None, examples.y
     if examples.task == "regression":

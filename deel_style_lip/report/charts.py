@@ -21,7 +21,7 @@ def accuracy(data: dict[str, Any]) -> str:
         label = "From verified to not refuted (the truth is in here)"
         ax.fill_between(*band, facecolor=(_VERIFIED, 0.3), edgecolor=_VERIFIED, label=label)
     for key, label, colour, style in (
-        ("attacked", "Under attack (the truth is at most this)", _ATTACKED, "--"),
+        ("attacked", "Under attack, drawn inputs (their truth is at most this)", _ATTACKED, "--"),
         ("certified", "Certified (the truth is at least this)", _PROVEN, "-"),
         ("separately", "Certified by each pixel's own radius", _PROVEN, ":"),
     ):

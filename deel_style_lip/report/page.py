@@ -27,7 +27,7 @@ def rendered(data: dict[str, Any]) -> str:
         down=lambda value: "∞" if value is None else formatting.downward(value, 4),
         percent=formatting.percent,
         count="{:,}".format,
-        number=lambda value: "–" if value is None else f"{value:.5g}",
+        number=lambda value: "–" if value is None else f"{value:.7g}",
         least=lambda value: "−∞" if value is None else formatting.downward(value, 4),
     )
     data = {**_ADDED_IN_FORMAT_2, **data}

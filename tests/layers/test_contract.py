@@ -73,7 +73,8 @@ def test_trains_under_xla_and_keeps_its_constant(name, index, rng):
         before = model(x)
         model.condense()
     moved = np.linalg.norm(model(x) - before) / np.linalg.norm(x)
-    assert moved <= (getattr(layer, "eps_bjorck", None) or 1e-6)
+    constrained = layer.cell.dense if name == "LipschitzRNN" else layer
+    assert moved <= (getattr(constrained, "eps_bjorck", None) or 1e-6)
     assert tuple(before.shape[1:]) == model.output_shape[1:]
     assert_keeps_its_constant(model, constant, rng)
 

@@ -232,7 +232,8 @@ class LipschitzScan(Scan):
         """A `SimpleRNN`, whose state holds h and y as ReLUs from which a dense layer reads them."""
         kernel, units = base.array(self.cell.kernel), self.recurrence.units
         width, dtype = kernel.shape[1], self.cell.kernel.dtype.name
-        into = back = np.eye(width)
+        into: np.ndarray = np.eye(width)
+        back = into
         if isinstance(self.activation, Sort):  # with s, d = (a ± b)/2, the pair is s ∓ |d|
             into = np.kron(np.eye(width // 2), [[1, -1, 1, -1], [1, -1, -1, 1]]) / 2
             back = np.kron(np.eye(width // 2), [[1, 1], [-1, -1], [-1, 1], [-1, 1]])
