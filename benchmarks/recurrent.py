@@ -21,7 +21,7 @@ def rows(options: argparse.Namespace) -> None:
     """MNIST as 28 steps of 28 pixels."""
     (x, y), (x_test, y_test) = mnist.load(options.data, options.validate)
     plan = lip.recipes.Plan(
-        "rnn", options.epochs, 0.004, 256, 160, 2, aim=1.9, temperature=0.5, shifted=0.3
+        "rnn", options.epochs, 0.006, 256, 160, 2, aim=1.7, temperature=0.5, shifted=0.3
     )
     start = time.perf_counter()
     model = lip.recipes.train(x[..., 0], y, 0.3, plan).model
@@ -117,7 +117,7 @@ def main() -> None:
     parser.add_argument("part", choices=parts)
     parser.add_argument("--data")
     parser.add_argument("--validate", action="store_true", help="score on held-out training images")
-    parser.add_argument("--epochs", type=int, default=40)
+    parser.add_argument("--epochs", type=int, default=85)
     options = parser.parse_args()
     parts[options.part](options)
 

@@ -132,7 +132,9 @@ def from_table(
         for part in printing.counting(file.parts(as_text), len, "rows"):
             found.identifiers.append(part[ids])
             x = _encoded(part, table, found.gaps) if table else _plain(part[columns])
-            yield x, _labels([part[name] for name in targets], decision) if targets else None
+            truth = [part[name] for name in targets]
+            truth = table.in_target_order(truth) if table else truth
+            yield x, _labels(truth, decision) if targets else None
 
     found = Scored(batches, "rows", columns=columns)
     return found
@@ -164,7 +166,14 @@ def _plain(part: pd.DataFrame) -> np.ndarray:
 def _labels(columns: list[pd.Series], decision: Decision) -> np.ndarray:
     """They are checked here, where an error can name the line."""
     if decision.task == "classes" and decision.names and len(columns) == 1:
-        schema.numbered(columns[0], decision.names, f"Column {columns[0].name!r} has the class")
+        column = cells.without(columns[0], decision.ignore_class)
+        numbers = schema.numbered(column, decision.names, f"Column {column.name!r} has the class")
+        if (
+            not decision.is_of_a_table
+            and not np.isnan(numbers).any()
+            and decision.ignore_class is None
+        ):
+            return numbers  # since only this command may know the names
     elif decision.task != "labels":
         return np.stack(list(map(cells.numbers, columns)), axis=1)
     return np.stack([column.to_numpy(object) for column in columns], axis=1)

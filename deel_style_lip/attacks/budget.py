@@ -140,7 +140,7 @@ class Search:
     def _descent(self, cost: Callable[[Tensor], Tensor]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Lowers a cost of the logits. Yields each allowed point, and the model's own outputs."""
         x, norm, given = self.inputs, self.victim.norm, self.victim.tolerance
-        tolerance, steps = 1.0 if given is None else given, math.ceil(_STEPS * self.effort)
+        tolerance, steps = self.victim.reach(x), math.ceil(_STEPS * self.effort)
 
         def size(change: np.ndarray, norm: str) -> np.ndarray:
             return tolerances.distances(change, None, norm).reshape(-1, *[1] * (x.ndim - 1))

@@ -59,9 +59,7 @@ class Target:
 
         leads = np.abs(_array(lead(self._origin)))
         self.tied = leads == 0
-        self._tolerance = np.asarray(
-            1 if model.tolerance is None else model.tolerance, inputs.dtype
-        )
+        self._tolerance = model.reach(inputs)
         slopes = tolerances.distances(_array(ops.grad(lead)(self._origin)) * self._tolerance, None)
         sizes = tolerances.distances(inputs * (self._tolerance > 0), model.tolerance)
         typical = np.sqrt(np.mean(sizes**2)) or 1.0
@@ -110,8 +108,9 @@ class Target:
         """Several times the logits' rounding. A change in an input's last digit draws that anew."""
         unit, rng = self._model.rounding, np.random.default_rng(0)
         noise = unit * np.abs(logits).max(axis=1)
+        change = unit * self._model.movable(self.inputs)
         for _ in range(_PROBES):
-            nearby = self.inputs * (1 + unit * rng.choice([-1, 1], self.inputs.shape[1:]))
+            nearby = self.inputs * (1 + change * rng.choice([-1, 1], self.inputs.shape[1:]))
             changes = self._results(nearby.astype(self.inputs.dtype))[0] - logits
             noise = np.fmax(noise, np.abs(changes).max(axis=1))
         # Sums of 16-bit numbers are mostly taken in float32, so their order matters less.

@@ -19,7 +19,7 @@ from deel_style_lip.core.operators import layout
 from deel_style_lip.data import tolerances
 from deel_style_lip.data.batches import Batch
 from deel_style_lip.data.task import Settings
-from deel_style_lip.program import lowering, walk
+from deel_style_lip.program import inference, lowering, walk
 from deel_style_lip.program.inference import Runner, inputs_of
 from deel_style_lip.program.primitives.base import NoBound, Primitive
 from deel_style_lip.program.primitives.groups import Declared
@@ -82,6 +82,16 @@ class Victim:
     def batches(self, x: Any, y: Any, batch_size: int | None) -> Iterator[Batch]:
         """A user's data, checked, in batches that suit the model."""
         return (batch for batch, _ in self._reader.over_batches(x, y, batch_size))
+
+    def movable(self, inputs: np.ndarray) -> np.ndarray:
+        """0 for each entry of a batch that is padding under a mask, and 1 for the others."""
+        batch = ops.convert_to_tensor(inputs)
+        return np.asarray(inference.movable(self.decision.program, self.inputs, batch))
+
+    def reach(self, inputs: np.ndarray) -> np.ndarray:
+        """How far each entry of a batch can move at radius 1."""
+        tolerance = 1 if self.tolerance is None else self.tolerance
+        return np.asarray(self.movable(inputs) * tolerance, inputs.dtype)
 
     def of_label(self, label: int) -> "Victim":
         """The classifier that one of the labels is."""

@@ -41,10 +41,14 @@ class Share:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class LipschitzBound:
-    """‖f(x) − f(y)‖ ≤ `value`·‖x − y‖ for all x and y. Printing it shows the `shares`."""
+    """‖f(x) − f(y)‖ ≤ `value`·‖x − y‖ for all x and y. Printing it shows the `shares`.
+
+    If the model `is_masked`, that holds for the x and y whose padding is at the same steps.
+    """
 
     value: float
     shares: tuple[Share, ...]
+    is_masked: bool = False
 
     def __float__(self) -> float:
         return self.value
@@ -61,6 +65,8 @@ class LipschitzBound:
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         if costliest := self.costliest():
             lines.append("Costliest: " + ", ".join(f"{s.name} (x{s.cost:.4g})" for s in costliest))
+        if self.is_masked:
+            lines.append("It holds between inputs whose padding is at the same steps.")
         return "\n".join([f"Lipschitz bound (L2): {upward(self.value)}", *lines])
 
 
@@ -159,7 +165,7 @@ class Constants:
             )
             for call, steps in program.by_call()
         )
-        return LipschitzBound(of_outputs(program, self.bounds), tuple(shares))
+        return LipschitzBound(of_outputs(program, self.bounds), tuple(shares), bool(program.masks))
 
     def _costs(self, program: Program) -> dict[Step, float]:
         """Walks back from the outputs, handing each input its share of the bound."""

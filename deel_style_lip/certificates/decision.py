@@ -144,8 +144,8 @@ class Decision:
         if self.task == "labels":
             return targets.yes_or_no(y, shape, self.ignore_class)
         if self.names and targets.are_names(y, self.names if self.is_of_a_table else ()):
-            y = targets.by_name(y, self.names)
-            return targets.classes(y, shape, self.classes, self.ignore_class, gaps=True)
+            y = targets.by_name(y, self.names, self.ignore_class)
+            return targets.classes(y, shape, self.classes, None, gaps=True)
         if self.channels_first and y.ndim > len(shape):
             y = np.moveaxis(y, 1, -1)
         return targets.classes(y, shape, self.outputs, self.ignore_class, self.is_of_a_table)

@@ -1,6 +1,7 @@
 """Reads the cells of one column of a table, as numbers or as the names of categories."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,17 @@ def is_numeric(column: pd.Series) -> bool:
     others = column[unread].astype(str).str.strip().value_counts()
     dressed = sum(count for text, count in others.items() if _DRESSED_NUMBER.fullmatch(text))
     return 2 * (np.isfinite(values).sum() + dressed) > np.isfinite(values).sum() + unread.sum()
+
+
+def are_numbers(texts: Sequence[str]) -> np.ndarray:
+    """Marks the texts that are numbers, or that stand for a missing one."""
+    return ~_parsed(pd.Series(texts, dtype=str))[1]
+
+
+def without(column: pd.Series, ignored: int | None) -> pd.Series:
+    """The column with its cells of this value missing."""
+    codes, names = categories(column) if ignored is not None else (None, [])
+    return column.mask(codes == names.index(str(ignored))) if str(ignored) in names else column
 
 
 def is_date(column: pd.Series) -> bool:

@@ -140,11 +140,16 @@ def _names(path: Path, header: list[str], line: int) -> tuple[str, ...]:
             f"{path}: line {line} must give each column a name of its own, but has {twice[0]!r} "
             "twice. A table needs a header."
         )
+    numbers = pd.to_numeric(pd.Series(header).str.replace(",", "."), errors="coerce").dropna()
+    # Years, wavelengths and the default names of pandas rise from each column to the next.
+    may_be_names = (numbers.diff()[1:] > 0).all() and (len(numbers) > 10 or not (numbers % 1).any())
+    if 2 * len(numbers) > len(header) and not may_be_names:
+        raise ValueError(f"{path}: line {line} holds numbers, but a table needs a header of names.")
     return tuple(names)
 
 
 def _decimal_sign(values: list[str], separator: str) -> str:
-    """Where 1,234 could also be a thousand, it stays text, and is refused as a number."""
+    """Semicolons go with decimal commas. Elsewhere a doubtful 1,234 stays text, and is refused."""
     commas = [value for value in values if re.match(_DECIMAL_COMMA, value)]
     certain = any(not re.match(_THOUSANDS.format(","), value) for value in commas)
     points = any(re.match(_DECIMAL_POINT, value) for value in values)

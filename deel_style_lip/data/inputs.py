@@ -85,7 +85,11 @@ class Inputs:
     def read(self, x: Any, y: Any) -> tuple[Any, Any]:
         """A user's data as `batches.stream` takes it. A plain array or dataset stays as it is."""
         if isinstance(x, pd.DataFrame):
-            return self._in_parts(*self._with_targets(x, y)), None
+            x, y = self._with_targets(x, y)
+        if self.table and isinstance(y, pd.DataFrame):
+            y = pd.concat(self.table.in_target_order([c for _, c in y.items()]), axis=1)
+        if isinstance(x, pd.DataFrame):
+            return self._in_parts([x], y), None
         if self._is_structure(x):
             return self._in_parts(self._ordered(x), y), None
         if self.padding and self.padding.is_needed(x):
@@ -111,7 +115,7 @@ class Inputs:
             inputs, labels = self.read(x, y)
             yield from inputs if isinstance(inputs, Iterator) else [(inputs, labels, weights)]
 
-    def _with_targets(self, frame: pd.DataFrame, y: Any) -> tuple[list[Any], Any]:
+    def _with_targets(self, frame: pd.DataFrame, y: Any) -> tuple[pd.DataFrame, Any]:
         """`y` may name columns. Without it, those that the model predicts serve, if present."""
         if (
             y is None
@@ -123,7 +127,7 @@ class Inputs:
         if (names := column_names(frame, y)) is not None:
             y = pd.concat(schema.select(frame, names), axis=1)
             frame = frame.drop(columns=y.columns)
-        return [frame], y
+        return frame, y
 
     def _ordered(self, x: Any) -> list[Any]:
         if isinstance(x, Mapping):

@@ -132,6 +132,18 @@ class Schema:
         marks = library.where(library.equal(values, codes), np.float32(1), np.float32(0))
         return library.where(np.isnan(codes), values, marks)
 
+    def in_target_order(self, columns: list[pd.Series]) -> list[pd.Series]:
+        """Columns of targets in the order of the model's outputs, as far as their names show it."""
+        wanted, given = list(map(_loosely, self.targets)), [_loosely(c.name) for c in columns]
+        if sorted(wanted) == sorted(given):
+            return [columns[given.index(name)] for name in wanted]
+        if any(name in wanted and wanted.index(name) != place for place, name in enumerate(given)):
+            raise ValueError(
+                f"The model predicts {list(self.targets)}, but the targets are "
+                f"{[c.name for c in columns]}."
+            )
+        return columns
+
     def row_of(self, features: np.ndarray) -> list[Any]:
         """The row behind one input of the model, with `None` for a missing value."""
         row: list[Any] = [None] * len(self.columns)

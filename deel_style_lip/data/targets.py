@@ -8,7 +8,7 @@ import pandas as pd
 from deel_style_lip.data import cells, labels, schema
 
 UNLABELLED = -1  # in place of a class number; a regression's target is NaN there
-_YES_OR_NO = {"True": 1, "False": 0, "yes": 1, "no": 0, "y": 1, "n": 0, "1": 1, "0": 0, "-1": 0}
+_YES_OR_NO = {"True": 1, "False": 0, "yes": 1, "no": 0, "y": 1, "n": 0, "1": 1, "0": 0, "-1": -1}
 
 
 def quantities(y: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
@@ -28,13 +28,14 @@ def yes_or_no(y: np.ndarray, shape: tuple[int, ...], ignored: int | None) -> np.
     """A 1 or a 0 for each output, from 0/1, ±1, booleans, or words such as `yes`."""
     y = _reshaped(y, shape, "labels")
     if y.dtype.kind not in "biuf":
-        codes, names = cells.categories(pd.Series(y.ravel()))
+        codes, names = cells.categories(cells.without(pd.Series(y.ravel()), ignored))
         values = [_YES_OR_NO.get(name, _YES_OR_NO.get(name.lower())) for name in names]
         if None in values:
             raise ValueError(
                 f"Each label must be 1 or 0, but one is {names[values.index(None)]!r}."
             )
         y = np.array([*values, np.nan])[codes].reshape(shape)
+        ignored = None
     return classes(y, shape, 1, ignored, gaps=True)
 
 
@@ -64,14 +65,16 @@ def classes(
 
 
 def are_names(y: np.ndarray, names: Sequence[str]) -> bool:
-    """Whether labels name their classes: as text does, or numbers where the names are numbers."""
-    is_numbered = bool(names) and pd.to_numeric(pd.Series(names), errors="coerce").notna().all()
+    """Whether labels name their classes: as text does, or numbers where a name is one."""
+    is_numbered = pd.to_numeric(pd.Series(names), errors="coerce").notna().any()
     return y.dtype.kind not in "biuf" or bool(is_numbered and y.size == len(y))
 
 
-def by_name(y: np.ndarray, names: Sequence[str]) -> np.ndarray:
-    """The number of each named class, or NaN where a label is missing."""
-    return schema.numbered(pd.Series(y.ravel()), names, "The labels hold").reshape(y.shape)
+def by_name(y: np.ndarray, names: Sequence[str], ignored: int | None) -> np.ndarray:
+    """The number of each named class, or NaN where a label is missing or ignored."""
+    return schema.numbered(
+        cells.without(pd.Series(y.ravel()), ignored), names, "The labels hold"
+    ).reshape(y.shape)
 
 
 def _reshaped(y: np.ndarray, shape: tuple[int, ...], kind: str) -> np.ndarray:

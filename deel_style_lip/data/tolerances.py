@@ -74,7 +74,7 @@ def for_table(given: Any, defaults: Any, table: schema.Schema) -> np.ndarray:
 def checked(given: Any, shape: Sequence[int | None]) -> np.ndarray:
     """The tolerances with one axis for each of a sample's."""
     values = _numbers(given)
-    if values.ndim == len(shape) - 1 and shape[-1] == 1 and values.size > 1:
+    if values.ndim == len(shape) - 1 and shape[-1] == 1 and values.shape[-1:] > (1,):
         values = values[..., None]  # as for the data, a last axis of size 1 may be left out
     pairs = zip(values.shape[::-1], shape[::-1], strict=False)
     if values.ndim > len(shape) or any(size not in (1, wanted) for size, wanted in pairs):
@@ -135,6 +135,8 @@ def _by_input(given: Any, inputs: Inputs) -> np.ndarray:
         given = _by_name(given, dict.fromkeys(inputs.names), "input")
     elif not isinstance(given, list | tuple) or len(given) != len(inputs.shapes):
         return _numbers(given)  # one number, or one for each entry of them all
+    elif isinstance(inputs.structure, Mapping):
+        raise ValueError(f"The inputs {inputs.names} have no order, so give `tolerance` by name.")
     parts = [
         np.broadcast_to(checked(part, shape) if np.any(part) else 0.0, shape)[None]
         for part, shape in zip(given, inputs.shapes, strict=True)

@@ -113,6 +113,8 @@ class Signature:
         )
         if table and function.tolerance is not None:
             tolerance = table.by_column(function.tolerance)
+        sentence = units.described(encoding, table, function.tolerance, function.norm)
+        sentence += " They do not cover a change to the padding." * bool(function.program.masks)
         return json.dumps(
             {
                 "format": _METADATA_FORMAT,
@@ -123,7 +125,7 @@ class Signature:
                 "columns": columns,
                 "padding": function.inputs.padding and dataclasses.asdict(function.inputs.padding),
                 "divide_by": encoding and encoding.divisor,
-                "units": units.described(encoding, table, function.tolerance, function.norm),
+                "units": sentence,
                 "norm": function.norm,
                 "tolerance": tolerance,
                 "threshold": threshold,

@@ -42,6 +42,8 @@ def unproven(program: Program) -> list[Step]:
             found.append(step)
         common = {a: size for a, size in first.items() if all(o.get(a) == size for o in others)}
         single = len(step.outputs) == 1
+        if step.primitive.hidden_outputs:  # a scan keeps the length of its sequences
+            common, single = first, True
         return [
             {a: _after(step, a, common.get(a) if single else None) for a in _free_axes(output)}
             for output in step.outputs

@@ -44,6 +44,17 @@ def inputs_of(model: keras.Layer, program: Program) -> Inputs:
     )
 
 
+def movable(program: Program, inputs: Inputs, x: Tensor) -> Any:
+    """For a batch of the one array: 0 at each entry that is padding under a mask, and else 1."""
+    if not program.masks:
+        return 1.0
+    parts = [ops.ones_like(part) for part in inputs.split(x)]
+    for index, (source, part) in enumerate(zip(program.inputs, inputs.split(x), strict=True)):
+        for presence in program.masks.get(source, []):
+            parts[index] *= ops.expand_dims(presence.apply(part), -1)
+    return inputs.joined(parts)
+
+
 class Runner:
     """Runs a function of one batch, with TF32 off. It compiles it once the work repays that.
 

@@ -54,7 +54,8 @@ def read_like(examples: Examples, frame: pd.DataFrame, y: Any) -> Examples:
     y = examples.table.targets if y is None else y
     names = inputs.column_names(frame, y)
     columns = _columns_of(frame, y) if names is None else schema.select(frame, names)
-    if examples.task == "classes":
+    columns = examples.table.in_target_order(columns)
+    if examples.task == "classes" and len(columns) == 1:
         values = schema.numbered(columns[0], examples.names or [], "The labels hold")[:, None]
     else:
         values, _ = _targets(columns, examples.task)
@@ -94,7 +95,8 @@ def _task_of(columns: Sequence[pd.Series]) -> str:
     counts = [len(cells.categories(column)[1]) for column in columns]
     if len(columns) > 1:
         return "labels" if max(counts) <= 2 else "regression"
-    if counts[0] <= 2 or not cells.is_numeric(columns[0]):
+    has_words = not cells.are_numbers(cells.categories(columns[0])[1]).all()
+    if counts[0] <= (_MOST_WITHOUT_DOUBT if has_words else 2) or not cells.is_numeric(columns[0]):
         return "classes"
     if np.nansum(cells.numbers(columns[0]) % 1):
         return "regression"

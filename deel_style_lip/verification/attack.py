@@ -124,6 +124,7 @@ class Attack:
             gradient, logits = backend.gradient_with(lead, point)
         except (LookupError, TypeError):  # TensorFlow lacks that of some kinds of resizing
             gradient, logits = ops.zeros_like(point), lead(point)[1]
+        gradient *= inference.movable(function.program, function.inputs, x)
         leads = ops.sum(signs * logits, axis=1)
         sizes = ops.max(ops.abs(logits), axis=1) + ops.sum(ops.abs(gradient * point), axes) / 16
         needed = _CLEAR * sizes + 2 * float(np.max(function.tie)) + 1e-30

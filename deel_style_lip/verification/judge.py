@@ -10,6 +10,7 @@ from keras import ops
 from deel_style_lip.certificates import rounding
 from deel_style_lip.certificates.entrywise import Scalings
 from deel_style_lip.certificates.radii import RadiusFunction
+from deel_style_lip.program import inference
 from deel_style_lip.program.steps import Value
 from deel_style_lip.verification import checker, rewriting
 from deel_style_lip.verification.checker import Multipliers, Region
@@ -127,6 +128,7 @@ class Judge:
             and distance < limit * (1 - 2.0**-18)  # beyond that, something may overflow
             and np.linalg.norm(move) <= distance
             and not move[self._is_fixed].any()
+            and np.array_equal(*map(self._movable, (claim.x, claim.reference)))  # one mask for both
             and self.limits[0] <= claim.x.min() <= claim.x.max() <= self.limits[1]
         ):
             return math.inf
@@ -151,6 +153,10 @@ class Judge:
                 "The matrices of the bound do not compute what the model does. That is a bug in "
                 "deel_style_lip: please report it, with the model."
             )
+
+    def _movable(self, x: np.ndarray) -> Any:
+        function = self._function
+        return inference.movable(function.program, function.inputs, ops.convert_to_tensor(x[None]))
 
     def _run(self, x: np.ndarray) -> dict[Value, Any]:
         return self._function.run(ops.convert_to_tensor(x[None]))

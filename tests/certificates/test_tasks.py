@@ -11,6 +11,8 @@ from scipy import special
 from support import functional, mlp, normal, scramble
 
 import deel_style_lip as lip
+from deel_style_lip.data.schema import Column
+from deel_style_lip.data.task import Settings
 
 DUAL = {"l2": 2, "l1": np.inf, "linf": 1}
 TOLERANCES = [None, 0.25, [0.5, 18, 0, 1e-3]]
@@ -294,3 +296,40 @@ def test_tolerances_by_name_follow_the_columns_of_a_frame(rng):
 def test_bad_keywords_are_named(options, message, rng):
     with pytest.raises(ValueError, match=message):
         lip.certify(mlp(), pd.DataFrame(normal(rng, 2, 6), columns=list("abcdef")), **options)
+
+
+def table_model(names, task="classes", targets=("y",)):
+    """Its outputs are its columns."""
+    columns = tuple(Column(name) for name in "abc"[: len(names)])
+    metadata = (
+        lip.Schema(columns, targets).to_metadata() | Settings(task, names=names).to_metadata()
+    )
+    return lip.Sequential([keras.Input((len(names),)), layers.Identity()], metadata=metadata)
+
+
+def test_labels_name_their_classes_whatever_their_dtype():
+    frame = pd.DataFrame({"a": [1.0, 0], "b": [0.0, 1], "c": 0.0, "y": [1, 2]})
+    for names in (["1", "2", "3"], ["1", "2", "ok"]):
+        assert lip.certify(table_model(names), frame).labels.tolist() == [0, 1]
+        assert lip.certify(table_model(names), frame, ignore_class=1).labels.tolist() == [-1, 1]
+
+
+def test_targets_are_matched_by_name():
+    model = table_model(["p", "q"], "labels", ("p", "q"))
+    frame = pd.DataFrame({"a": [1.0], "b": [-1.0], "p": ["1"], "q": ["-1"], "r": [0]})
+    for y in (None, ["q", "p"], frame[["q", "p"]]):
+        assert lip.certify(model, frame, y).labels.tolist() == [[1, 0]]
+    assert lip.certify(model, frame, ignore_class=-1).labels.tolist() == [[1, -1]]
+    with pytest.raises(ValueError, match="predicts"):
+        lip.certify(model, frame, ["q", "r"])
+
+
+def test_a_tolerance_broadcasts_as_in_numpy():
+    dense = layers.Dense(
+        1, kernel_initializer=lambda shape, dtype: np.float32([[0], [1], [0], [0]])
+    )
+    model = keras.Sequential([keras.Input((2, 2, 1)), layers.Flatten(), dense])
+    for tolerance in ([[1e-3], [0.5]], [[1e-3, 0.5]] * 2):
+        assert lip.certify(model, np.ones((1, 2, 2)), tolerance=tolerance).radii == pytest.approx(
+            2, 1e-4
+        )

@@ -58,6 +58,7 @@ def test_a_file_gives_the_clean_result(content, tmp_path):
         (CLEAN.encode("utf-16"), "not UTF-8"),
         ("", "is empty"),
         ("a,b\n", "no rows below"),
+        ("0.01,0.02\n5,1\n", "needs a header of names"),
         ("a,b\nx,1\nTotal,1\n", "line 3 holds totals"),
         ("a,b,a\n1,2,3\n", "'a' twice"),
         (CLEAN.replace("1e3", "1,000"), "line 4 has more cells"),

@@ -221,3 +221,22 @@ def test_the_gradient_in_training_is_that_of_the_loop(sequences, activation, rng
 
     for found, expected in zip(*(gradients(False), tf.function(gradients)(True)), strict=True):
         np.testing.assert_allclose(found, expected, atol=1e-4)
+
+
+def test_no_proof_or_attack_moves_the_padding_through_another_branch():
+    inputs, masked, raw = keras.Input((2, 1)), *(layers.Dense(1, use_bias=False) for _ in range(2))
+    flat = layers.Flatten()
+    model = keras.Model(inputs, masked(flat(layers.Masking(10.0)(inputs))) + raw(flat(inputs)))
+    masked.set_weights([np.array([[0.0], [0.09]])])
+    raw.set_weights([np.array([[1.0], [0.05]])])
+    x = np.float32([[[0.5], [10]]])  # the output is 1, and falls to 0 at a distance of 1
+    found = lip.verify(model, x, epsilon=1.2)
+    assert found.refuted.all() and found.radii < 1 and found.examples[0, 1] == 10
+    assert lip.verify(model, x, epsilon=1.2, task="regression").interval[0] < -0.2
+    assert lip.attacks.attack(model, x).distances == pytest.approx(1, abs=1e-3)
+    assert "padding is at the same steps" in repr(lip.lipschitz_bound(model))
+
+
+def test_two_directions_add_up_at_an_unknown_length():
+    wrapper = layers.Bidirectional(LipschitzRNN(2, return_sequences=True), "ave")
+    assert lip.lipschitz_bound(built(wrapper)).value <= SLACK

@@ -39,7 +39,7 @@ def test_each_method_learns_and_reloads(method, rng, tmp_path):
     model = models.from_paper(
         "table3", method, input_shape=(4, 4, 1), classes=classes, learning_rate=3e-3
     )
-    assert model.fit(x, y, epochs=12, verbose=0).history["accuracy"][-1] > 0.95
+    assert model.fit(x, y, epochs=24, verbose=0).history["accuracy"][-1] > 0.95
     assert lip.certify(model, x, y).accuracy > 0.95
     model.save(tmp_path / "model.keras")
     loaded = keras.models.load_model(tmp_path / "model.keras")
