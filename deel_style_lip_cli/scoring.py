@@ -118,13 +118,11 @@ def from_table(
             f"{data}: the model takes {size} values and records no column names, so the file must "
             f"hold just those and its --target. It has {schema.shortened(columns)}."
         )
-    spelled(
-        [column.name for column in table.columns] if table else []
-    )  # a missing one is named now
-    ids = (
-        spelled([name for name in table.identifiers if schema.has(header, [name])]) if table else []
-    )
-    as_text = [*ids, *targets, *spelled(table.text_columns if table else [])]
+    ids, as_text = [], targets
+    if table:
+        spelled([column.name for column in table.columns])  # which names a missing one at once
+        ids = spelled([name for name in table.identifiers if schema.has(header, [name])])
+        as_text = [*ids, *targets, *spelled(table.text_columns)]
 
     def batches() -> Iterator[tuple[np.ndarray, Any]]:
         found.identifiers.clear()

@@ -221,9 +221,8 @@ def pulled_back(
 ) -> list[Tensor]:
     """The gradient that `upstream`, that of the result, gives each source. For TensorFlow."""
     with tf.GradientTape() as tape:
-        copies = [
-            tf.identity(source) for source in sources
-        ]  # apart, even if one depends on another
+        # The copies are independent, even if one source depends on another.
+        copies = [tf.identity(source) for source in sources]
         tape.watch(copies)
         result = function(*copies)
     return tape.gradient(result, copies, upstream, unconnected_gradients="zero")

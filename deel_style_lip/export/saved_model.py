@@ -46,6 +46,8 @@ def export_saved_model(
             folder stay.
         samples: a few inputs on which the export must agree with the model; by default random ones.
         task, threshold, tolerance, norm: as for `certify`.
+        classes: their names, for `assets.extra/deel_style_lip.json`. By default they are those that
+            the model records.
         epsilon: for a regression, the radius of the intervals. By default it is the one that the
             model records, or one tolerance.
         temperature: that of `calibrate`, by default the model's record. With one, the file also
@@ -53,8 +55,6 @@ def export_saved_model(
 
     Returns:
         The description that the file carries: its inputs, outputs, classes, columns and units.
-        classes: their names, for `assets.extra/deel_style_lip.json`. By default they are those that
-            the model records.
     """
     check_destination(path, overwrite=overwrite)
     function = ServedFunction(

@@ -80,7 +80,7 @@ class Batches:
                         n % each,
                         radii[n].astype(float),
                         right.flat[n],
-                    )  # noqa: B023
+                    )
                     for n in np.split(numbers, range(size, len(numbers), size))
                 )
                 self.done += len(numbers) // each

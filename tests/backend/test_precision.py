@@ -49,8 +49,9 @@ def test_every_product_that_jax_serves_asks_for_the_highest_precision():
     program = """
 import jax, numpy as np
 from support import cnn
+from deel_style_lip.data.task import Settings
 from deel_style_lip.export.served import ServedFunction
-function = ServedFunction(cnn(), None, None, None)
+function = ServedFunction(cnn(), None, Settings())
 print(jax.jit(function).lower(np.zeros((2, 8, 8, 2), "float32")).as_text())
 """
     lines = python("-c", program, **ON_JAX).stdout.splitlines()

@@ -16,6 +16,7 @@ from support import functional
 import deel_style_lip as lip
 from deel_style_lip.certificates.proof import Proof
 from deel_style_lip.program.primitives import base, groups
+from deel_style_lip.program.primitives.recurrent import Masked, Presence, Scan
 from deel_style_lip.program.steps import Step
 
 SHAPE = (4, 6, 8)
@@ -54,6 +55,22 @@ def householder(x, theta):
     normal = np.float32([np.sin(theta / 2), -np.cos(theta / 2)]).astype(float)
     pairs = x.reshape(*x.shape[:-1], 2, 4)
     return pairs - 2 * normal * relu((pairs * normal).sum(-2, keepdims=True))
+
+
+def recurrent(kind, **options):
+    return lambda: keras.Sequential([layers.Reshape((24, 8)), kind(4, **options)])
+
+
+def cell_results(x, kernel, bias, activation):
+    """The activations at each of the 24 steps. The first four are the state."""
+    results = [np.zeros((len(x), 4))]
+    for step in x.reshape(len(x), 24, 8).swapaxes(0, 1):
+        results.append(activation(np.hstack([results[-1][:, :4], step]) @ kernel + bias))
+    return np.stack(results[1:], axis=1)
+
+
+def sorted_pairs(x):
+    return np.sort(x.reshape(-1, 2)).reshape(x.shape)
 
 
 ACTIVATIONS = {
@@ -136,7 +153,7 @@ EXAMPLES = {
         lambda: layers.UpSampling2D(interpolation="bilinear"),
         lambda x: doubled(doubled(x, 1), 2),
     ),
-    "pairs": (ours.GroupSort2, lambda x: np.sort(x.reshape(-1, 2))),
+    "pairs": (ours.GroupSort2, sorted_pairs),
     "sort": (ours.FullSort, np.sort),
     "halves": (ours.CReLU, lambda x: np.concatenate([relu(x), relu(-x)], -1)),
     "householder": (ours.Householder, householder),
@@ -153,6 +170,18 @@ EXAMPLES = {
     "distributed": (
         lambda: layers.TimeDistributed(layers.Softmax(1)),
         lambda x: special.softmax(x, 2),
+    ),
+    "last_state": (
+        recurrent(ours.LipschitzRNN),
+        lambda x, kernel, bias, *_: cell_results(x, kernel, bias, sorted_pairs)[:, -1],
+    ),
+    "sequence": (
+        recurrent(ours.LipschitzRNN, return_sequences=True),
+        lambda x, kernel, bias, *_: cell_results(x, kernel, bias, sorted_pairs)[..., 4:],
+    ),
+    "simple_rnn": (
+        recurrent(layers.SimpleRNN, return_sequences=True),
+        lambda x, inner, outer, bias: cell_results(x, np.vstack([outer, inner]), bias, np.tanh),
     ),
 }
 
@@ -202,6 +231,11 @@ def example(name):
     weights = model.get_weights()
     if name == "reflection":
         weights[0] = model.layers[-1].effective_kernel()
+    if name in ("last_state", "sequence"):
+        weights[0] = model.layers[-1].layers[-1].cell.dense.effective_kernel()
+    if name == "simple_rnn":  # so that it contracts
+        weights[1] /= 1.1 * np.linalg.norm(weights[1], 2)
+        model.set_weights(weights)
     with np.errstate(all="ignore"):
         return model, Proof(model), oracle(np.float64(hurtful_inputs()), *map(np.float64, weights))
 
@@ -262,5 +296,6 @@ def test_every_primitive_has_an_example():
         return {kind for sub in cls.__subclasses__() for kind in {sub, *kinds(sub)}}
 
     used = {type(step.primitive) for name in EXAMPLES for step in example(name)[1].program.steps}
-    # The error of a declared function is the user's word.
-    assert kinds(base.Primitive) - used - kinds(groups.Declared) == {groups.Declared}
+    # The error of a declared function is the user's word, a mask is exact, and `Scan` is abstract.
+    exempt = {groups.Declared, Presence, Masked, Scan}
+    assert kinds(base.Primitive) - used - kinds(groups.Declared) == exempt
