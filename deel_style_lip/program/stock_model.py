@@ -23,7 +23,8 @@ def vanilla_export(model: keras.Layer) -> keras.Model:
 
     Nested models are flattened, and weights are copied: the original is untouched. Layers under
     a 16-bit policy become float32, and image augmentations become identities. Other layers are
-    copied as they are, with any layers inside. The export has the original's bound.
+    copied as they are, with any layers inside. The export has the original's bound, except
+    that a recurrent layer's is looser.
 
     >>> from deel_style_lip.layers import SpectralDense
     >>> plain = vanilla_export(keras.Sequential([keras.Input((3,)), SpectralDense(2)]))

@@ -64,13 +64,10 @@ def built(
     unit, shifts = model.k_coef_lip, _shifts(shape, plan.shifted)
     loss: keras.Loss
     if plan.network == "relu_network":
-        back = (
-            []
-            if tolerance is None
-            else scaling.normalising(np.zeros(shape), attack_units(plan, x, tolerance), invert=True)
-        )
         trainer: keras.Model = VerifiableModel(
-            Sequential([keras.Input(shape), *back, model], k_coef_lip=1 / unit),
+            Sequential([keras.Input(shape), model], k_coef_lip=1 / unit)
+            if tolerance is None
+            else _for_divided_inputs(model, statistics.mean(x) / attack_units(plan, x, tolerance)),
             plan.aim * epsilon,
             plan.strength,
             augmentation=keras.Sequential([keras.Input(shape), *shifts]) if shifts else None,
@@ -95,6 +92,17 @@ def built(
 def attack_units(plan: Plan, x: Rows, tolerance: np.ndarray | None) -> Any:
     """What the trainer's inputs are divided by, so that its attack counts in tolerances."""
     return scaling.units_and_spread(x, tolerance)[0] if plan.network == "relu_network" else 1.0
+
+
+def _for_divided_inputs(model: Sequential, mean: np.ndarray) -> Sequential:
+    """The same weights, for inputs in `attack_units` that have this mean.
+
+    It replaces the model's own scaling. To undo the division in front of that would make the
+    penalty, which is a product of norms, grow with the ratio of the largest unit to the smallest.
+    """
+    start = [type(layer) for layer in model.layers].index(keras.layers.Normalization) + 1
+    centring = scaling.normalising(mean, model.k_coef_lip)
+    return Sequential([keras.Input(mean.shape), *centring, *model.layers[start:]])
 
 
 def _of_the_paper(

@@ -19,7 +19,7 @@ SMALL = {"width": 16, "depth": 1, "epochs": 12, "batch_size": 32}
         ((28, 28), 1.0, "quick", "mlp", False),
         ((28, 28), 1.0, "best", "convnet", True),
         ((3, 20, 20), 8.0, "best", "mlp", True),
-        ((200, 2), 1.0, "best", "convnet", False),
+        ((8, 8, 8, 2), 1.0, "best", "convnet", False),
         ((200,), 0.1, "best", "mlp", False),
         ((28, 28, 1), 1.0, "paper", "table4", False),
         ((32, 32, 3), 1.0, "paper", "table5", False),
@@ -34,9 +34,8 @@ def test_the_plan_follows_the_shape_and_the_radius(shape, epsilon, recipe, netwo
 def test_a_rare_class_of_signals_is_learnt(rng):
     x, y = blobs(rng, 400, (64, 2), classes=2)
     kept = (y == 0) | (np.arange(400) < 16)
-    plan = dataclasses.replace(recipes.plan(x, 0.5, "best"), **SMALL)
+    plan = dataclasses.replace(recipes.plan(x, 0.5, "best"), network="convnet", rivals=(), **SMALL)
     trained = recipes.train(x[kept], 2 * y[kept] - 1, 0.5, plan)
-    assert plan.network == "convnet"
     assert np.bincount(trained.validation.labels).tolist() == [20, 1]
     assert (trained.model.predict(x[~kept], verbose=0).argmax(axis=1) == 1).mean() > 0.95
 

@@ -107,12 +107,15 @@ def test_an_array_in_mixed_units_gets_the_tolerances_of_a_table(capsys):
     assert trained.validation.certified_accuracy(1) > 0.9
 
 
-def test_a_regression_of_any_shape_and_a_verifiable_table(rng):
+def test_a_regression_of_any_shape(rng):
     x = normal(rng, 200, 3)
     y = (x[:, :2, None] * [1e4, 1e-3] + [5e4, 0]).reshape(200, 2, 2)
     plan = dataclasses.replace(recipes.plan(x, 0.1, task="regression"), constant=0.3, epochs=40)
     found = recipes.train(x, y, 0.1, plan, task="regression").validation
     assert found.interval(0.1)[0].shape == (20, 2, 2) and found.certified_r2(0.1) > 0.85
+
+
+def test_a_verifiable_table_in_mixed_units():
     trained = recipes.train(tables.for_target("fault"), "fault", recipe="verified", epochs=60)
     assert trained.verification.verified_accuracy > 0.8
 
