@@ -1,7 +1,7 @@
-"""The figures for tables, segmentation and conformal sets in docs/results.md.
+"""The figures for tables, segmentation and conformal sets in docs/results.md and performance.md.
 
 python benchmarks/tasks.py tables --csv auto-mpg.csv
-python benchmarks/tasks.py segmentation --data fashion.npz
+python benchmarks/tasks.py segmentation --data fashion.npz --epochs 2
 python benchmarks/tasks.py conformal --data mnist.npz
 python benchmarks/tasks.py million
 """

@@ -1,7 +1,7 @@
 """Reads the data for `verify`, and gives each batch what the product of norms proves."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -63,7 +63,9 @@ class Batches:
                 )
             yield inputs, self._found[-1], by_rival
 
-    def rows(self, x: Any, y: Any) -> Iterator[Iterator[Rows]]:
+    def rows(
+        self, x: Any, y: Any, after_group: Callable[[], None] = lambda: None
+    ) -> Iterator[Iterator[Rows]]:
         """Yields groups of whole inputs, each in parts. For pixels, a group is one input."""
         for inputs, (results, truth), by_rival in self.over(x, y):
             predictions = results["prediction"]
@@ -84,6 +86,7 @@ class Batches:
                     for n in np.split(numbers, range(size, len(numbers), size))
                 )
                 self.done += len(numbers) // each
+                after_group()
 
     def judges(self, sample: np.ndarray) -> Iterator[tuple[bool, Judge]]:
         """Those for an input of this size, the cheapest first, each with its `split`."""

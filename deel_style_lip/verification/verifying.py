@@ -94,7 +94,7 @@ def verify(
     distances: list[np.ndarray] = []
     proofs, last_line = 0, start
 
-    def goes_on() -> bool:
+    def report() -> None:
         nonlocal last_line
         if verbose and time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
@@ -103,6 +103,9 @@ def verify(
                 f"{proofs} rival classes ruled out by the bound",
                 flush=True,
             )
+
+    def goes_on() -> bool:
+        report()
         return time.monotonic() - start < budget
 
     def provers(sample: np.ndarray) -> Iterator[tuple[bool, Prover]]:
@@ -129,11 +132,10 @@ def verify(
                 found.decide(np.full(len(part.x), radius))
         radii.append(found.radii.min(axis=1))
         distances.append(found.distances)
-        goes_on()
         return found
 
     def examples() -> Iterator[np.ndarray]:
-        for parts in batches.rows(x, y):
+        for parts in batches.rows(x, y, report):
             if task == "pixels":  # these are the rows of one input
                 nearest = min(map(decided, parts), key=lambda found: found.distances.min())
                 yield nearest.examples[[nearest.distances.argmin()]]
