@@ -53,7 +53,9 @@ def are_numbers(texts: Sequence[str]) -> np.ndarray:
 
 def without(column: pd.Series, ignored: int | None) -> pd.Series:
     """The column with its cells of this value missing."""
-    codes, names = categories(column) if ignored is not None else (None, [])
+    if ignored is None:
+        return column
+    codes, names = categories(column)
     return column.mask(codes == names.index(str(ignored))) if str(ignored) in names else column
 
 

@@ -48,10 +48,12 @@ def movable(program: Program, inputs: Inputs, x: Tensor) -> Any:
     """For a batch of the one array: 0 at each entry that is padding under a mask, and else 1."""
     if not program.masks:
         return 1.0
-    parts = [ops.ones_like(part) for part in inputs.split(x)]
-    for index, (source, part) in enumerate(zip(program.inputs, inputs.split(x), strict=True)):
+    parts = []
+    for source, part in zip(program.inputs, inputs.split(x), strict=True):
+        marks = ops.ones_like(part)
         for presence in program.masks.get(source, []):
-            parts[index] *= ops.expand_dims(presence.apply(part), -1)
+            marks *= ops.expand_dims(presence.apply(part), -1)
+        parts.append(marks)
     return inputs.joined(parts)
 
 
